@@ -4,10 +4,19 @@ use std::fmt;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. The message names the op, the argument, what was expected and what arrived.
-pub struct Error {
+///
+/// The message is complete. If another error led to this one, such as an [`std::io::Error`] or one
+/// from your own [experts](crate::layer::Experts), [`source`](std::error::Error::source) gives it on
+/// the rank where it happened.
+pub struct Error(Box<Details>);
+
+struct Details {
     kind: ErrorKind,
-    cause: Box<dyn std::error::Error + Send + Sync>,
+    message: String,
+    source: Option<Source>,
 }
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// The class of an [`Error`], for callers that handle some of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -40,41 +49,56 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Makes an error from a message or from another error.
+    /// Makes an error from a message, or from another error, which becomes its source.
     pub fn new(
         kind: ErrorKind,
         cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
     ) -> Self {
-        Self { kind, cause: cause.into() }
+        let cause = cause.into();
+        let message = cause.to_string();
+        // The type that a boxed string has is private to std, but it debugs as the string does.
+        let is_only_text = format!("{cause:?}") == format!("{message:?}");
+        Self(Box::new(Details { kind, message, source: (!is_only_text).then_some(cause) }))
+    }
+
+    /// An error with a message of its own, which should include that of `source`.
+    #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
+    pub(crate) fn with_source(
+        kind: ErrorKind,
+        message: impl fmt::Display,
+        source: impl Into<Source>,
+    ) -> Self {
+        Self(Box::new(Details { kind, message: message.to_string(), source: Some(source.into()) }))
     }
 
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// Says what the error is about, before its message.
-    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{subject}: {self}"))
+    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
+        self.0.message = format!("{subject}: {self}");
+        self
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.cause.fmt(f)
+        self.0.message.fmt(f)
     }
 }
 
 /// `main` and `unwrap` print this form, so it reads like the message.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self} ({:?})", self.kind)
+        write!(f, "{self} ({:?})", self.kind())
     }
 }
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.cause.source()
+        Some(self.0.source.as_deref()?)
     }
 }
 
@@ -92,3 +116,30 @@ macro_rules! ensure {
     };
 }
 pub(crate) use ensure;
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+    use std::io;
+
+    use super::*;
+
+    #[test]
+    fn a_source_outlives_added_context() {
+        let full = || io::Error::from(io::ErrorKind::StorageFull);
+        let worded = Error::with_source(ErrorKind::Io, "cannot write", full());
+        for error in [Error::new(ErrorKind::Io, full()), worded] {
+            let message = format!("rank 1: save: {error}");
+            let error = error.about("save").about("rank 1");
+            assert_eq!(error.to_string(), message);
+            let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+            assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::StorageFull));
+        }
+    }
+
+    #[test]
+    fn a_plain_message_is_not_its_own_source() {
+        assert!(Error::new(ErrorKind::Other, "a \"text\"\n").about("op").source().is_none());
+        assert!(Error::new(ErrorKind::Other, String::from("text")).source().is_none());
+    }
+}

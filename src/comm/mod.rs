@@ -29,6 +29,9 @@ pub(crate) use nccl::version as nccl_version;
 pub use split::Split;
 pub use threads::ThreadComm;
 
+use std::any::Any;
+use std::fmt::Display;
+
 use crate::{Context, Error, ErrorKind, Result, View, ViewMut};
 
 fn comm_error(message: impl Into<String>) -> Error {
@@ -83,4 +86,18 @@ pub trait Communicator {
     /// Says that this rank has failed and will not make the calls that the others expect. Their
     /// calls should then fail instead of waiting. It may be called more than once.
     fn abort(&mut self, cause: &Error);
+}
+
+/// Runs work that the other ranks rely on. If it fails, the communicator is
+/// [aborted](Communicator::abort), so that they get an error instead of waiting for this rank.
+///
+/// Every collective call of this crate does so by itself. Put your own code between them in it.
+pub fn abort_on_error<T, E: Display + 'static>(
+    comm: &mut dyn Communicator,
+    work: impl FnOnce(&mut dyn Communicator) -> Result<T, E>,
+) -> Result<T, E> {
+    work(comm).inspect_err(|error| match (error as &dyn Any).downcast_ref() {
+        Some(ours) => comm.abort(ours),
+        None => comm.abort(&Error::new(ErrorKind::Other, error.to_string())),
+    })
 }
