@@ -12,7 +12,7 @@
 //! let ctx = cudarc_0_19::context(stream.clone())?;
 //! let wide = cudarc_0_19::borrow(&ctx, &wide, [4, 128])?;
 //! let mut narrow = cudarc_0_19::borrow_mut(&ctx, &mut narrow, [4, 128])?;
-//! ops::merge_subbatch_cast(&ctx, [wide.view()], narrow.view_mut())?;
+//! ops::cast(&ctx, wide.view(), narrow.view_mut())?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!

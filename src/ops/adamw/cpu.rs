@@ -149,7 +149,7 @@ mod tests {
                 let powers = View::new(&[0.9, 0.999], [1, 2]).unwrap();
                 let state = AdamwState::new(&mut m, &mut v, powers).master(&mut master);
                 let gradient = View::new(&gradient, shape).unwrap();
-                ops::adamw(&ctx, gradient, &mut weight, state, None, &AdamwOptions::default())
+                ops::adamw(&ctx, gradient, &mut weight, state, None, AdamwOptions::default())
                     .unwrap();
             }
             master.to_vec(&ctx).unwrap()

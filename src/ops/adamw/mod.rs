@@ -4,6 +4,8 @@ mod abi;
 mod cpu;
 mod cuda;
 
+use std::borrow::Borrow;
+
 use super::GradientNorm;
 use crate::device::{Backend, Op};
 use crate::error::ensure;
@@ -147,8 +149,8 @@ fn clip_of<'a>(op: Op<'_>, norm: Option<&'a GradientNorm>) -> Result<Option<View
 /// let options = ops::AdamwOptions::default().learning_rate(0.25).betas(0.5, 0.75);
 /// let mut powers = Matrix::from_slice(&ctx, &[0.5, 0.75], [1, 2])?;
 /// let state = ops::AdamwState::new(&mut m, &mut v, &powers);
-/// ops::adamw(&ctx, View::new(&[4.0], [1, 1])?, &mut weight, state, None, &options)?;
-/// ops::advance_betas(&ctx, &mut powers, None, &options)?;
+/// ops::adamw(&ctx, View::new(&[4.0], [1, 1])?, &mut weight, state, None, options)?;
+/// ops::advance_betas(&ctx, &mut powers, None, options)?;
 /// assert_eq!(weight.to_vec(&ctx)?, [-0.25]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
@@ -158,7 +160,7 @@ pub fn adamw<'a, 'b, W: Float, M: Float>(
     weight: impl Into<ViewMut<'b, W>>,
     state: AdamwState<'_, M>,
     norm: Option<&GradientNorm>,
-    options: &AdamwOptions,
+    options: impl Borrow<AdamwOptions>,
 ) -> Result<()> {
     let AdamwState { moments, powers, master } = state;
     let (op, weight) = (ctx.op("adamw")?, weight.into().erase());
@@ -168,7 +170,7 @@ pub fn adamw<'a, 'b, W: Float, M: Float>(
         W::DTYPE
     );
     let (gradient, moments) = (gradient.into(), moments.map(ViewMut::erase));
-    update(op, Operands { gradient, weight, master, moments }, powers, norm, options)
+    update(op, Operands { gradient, weight, master, moments }, powers, norm, options.borrow())
 }
 
 fn update(
@@ -205,9 +207,9 @@ pub fn advance_betas<'a>(
     ctx: &Context,
     powers: impl Into<ViewMut<'a, f32>>,
     norm: Option<&GradientNorm>,
-    options: &AdamwOptions,
+    options: impl Borrow<AdamwOptions>,
 ) -> Result<()> {
-    advance(ctx, powers.into(), None, norm, options)
+    advance(ctx, powers.into(), None, norm, options.borrow())
 }
 
 /// Like [`advance_betas`], and counts the step in `steps` `[1, 1]`.

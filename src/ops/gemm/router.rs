@@ -6,8 +6,8 @@ use super::cuda;
 use crate::device::Op;
 use crate::device::cuda::Cuda;
 use crate::error::ensure;
+use crate::ops::cast;
 use crate::ops::matmul::{self, Accumulate};
-use crate::ops::merge_subbatch_cast;
 use crate::{Context, DType, Float, Matrix, Result, View, ViewMut};
 
 /// The GPU, if our kernels are to run a GEMM of these many tokens.
@@ -55,7 +55,7 @@ pub(crate) fn add_router_dgrad<T: Float, W: Float>(
     }
     let mut sum = widened(ctx, dx.view())?;
     matmul::add_matmul_dx(ctx, dlogits, weight.view(), sum.view_mut())?;
-    merge_subbatch_cast(ctx, [&sum], dx)
+    cast(ctx, &sum, dx)
 }
 
 /// `dweight += dlogitsᵀ · x`, without the tokens whose `dlogits` are all zero. Padding is such a
@@ -74,7 +74,7 @@ pub(crate) fn add_router_wgrad<T: Float>(
     if let Some(gpu) = ctx.as_cuda() {
         cuda::router::widen_tokens_with_gradients(gpu, op, dlogits, x.erase(), wide.view_mut())?;
     } else {
-        merge_subbatch_cast(ctx, [x], &mut wide)?;
+        cast(ctx, x, &mut wide)?;
         for token in (0..x.rows()).filter(|&t| dlogits.row::<f32>(t).iter().all(|&d| d == 0.0)) {
             wide.view_mut().row_mut::<f32>(token).fill(0.0);
         }
@@ -106,6 +106,6 @@ impl<'a> Wide<'a> {
 
 fn widened<X: Float>(ctx: &Context, x: View<'_, X>) -> Result<Matrix<f32>> {
     let mut wide = Matrix::scratch(ctx, x.shape())?;
-    merge_subbatch_cast(ctx, [x], &mut wide)?;
+    cast(ctx, x, &mut wide)?;
     Ok(wide)
 }

@@ -1,4 +1,5 @@
-//! An accumulator in chunks, for experts that run a sub-batch at a time.
+//! An accumulator in chunks, for experts that run a sub-batch at a time, and the cast that
+//! shares its kernel.
 
 mod abi;
 mod cpu;
@@ -7,7 +8,7 @@ mod cuda;
 use super::plan::{ExpertRows, IndexElement, Plan, Window};
 use crate::device::{Backend, Op};
 use crate::error::ensure;
-use crate::{Context, Dyn, Float, Matrix, Result, View, ViewMut};
+use crate::{Context, DType, Dyn, Float, Matrix, Result, View, ViewMut};
 
 /// Token numbers that are known to be in range and not to repeat, with −1 for "none".
 ///
@@ -188,11 +189,48 @@ pub fn merge_subbatch_cast<'a, 'b, X: Float, Out: Float>(
     let cols = chunks.first().map_or(out.cols(), View::cols);
     let rows = check_chunks(op, "chunks", chunks.iter().copied(), cols)?;
     op.expect("out", out.view(), [rows, cols])?;
+    run_merge_cast(op, &chunks, X::DTYPE, out)
+}
+
+/// Converts `x` to the type of `out`, which has the same shape. Equal types give a copy.
+///
+/// From f32 to bf16 it rounds to nearest even; overflow gives infinity, and NaN stays NaN.
+///
+/// ```
+/// # use fused_moe::{Context, Matrix, View, bf16, ops};
+/// let ctx = Context::cpu();
+/// let mut out = Matrix::<bf16>::zeros(&ctx, [1, 2])?;
+/// ops::cast(&ctx, View::new(&[1.5f32, 257.0], [1, 2])?, &mut out)?;
+/// assert_eq!(out.to_vec(&ctx)?, [1.5, 256.0].map(bf16::from_f32));
+/// # Ok::<(), fused_moe::Error>(())
+/// ```
+#[doc(alias = "to_dtype", alias = "astype", alias = "convert")]
+pub fn cast<'a, 'b, X: Float, Out: Float>(
+    ctx: &Context,
+    x: impl Into<View<'a, X>>,
+    out: impl Into<ViewMut<'b, Out>>,
+) -> Result<()> {
+    let x = x.into().erase();
+    let out = out.into().erase();
+    let op = ctx.op("cast")?;
+    op.expect_here("x", x)?;
+    op.expect("out", out.view(), x.shape())?;
+    run_merge_cast(op, &[x], X::DTYPE, out)
+}
+
+/// Converts checked chunks of the type `from`, which together have the shape of `out`.
+fn run_merge_cast(
+    op: Op<'_>,
+    chunks: &[View<'_, Dyn>],
+    from: DType,
+    out: ViewMut<'_, Dyn>,
+) -> Result<()> {
+    let region = out.region;
     op.run(
-        || Ok(rows * cols * (size_of::<X>() + size_of::<Out>())),
+        || Ok(region.len() * from.size() + region.bytes()),
         |backend| match backend {
-            Backend::Cpu => cpu::merge_cast(&chunks, out),
-            Backend::Cuda(cuda) => cuda::merge_cast(cuda, &chunks, out),
+            Backend::Cpu => cpu::merge_cast(chunks, out),
+            Backend::Cuda(cuda) => cuda::merge_cast(cuda, chunks, out),
         },
     )
 }
