@@ -6,7 +6,6 @@
 //! | `FUSED_MOE_TEST_CASES` | the number of cases of each property |
 //! | `FUSED_MOE_TEST_VERBOSE` | `1`: print the figures of the traffic tests |
 //! | `FUSED_MOE_TEST_SLOW` | `1`: also run the tests that train for long |
-//! | `FUSED_MOE_TEST_MANUAL` | `1`: also run the manual's slow commands |
 //! | `FUSED_MOE_GOLDEN` | a folder to read in place of `tests/data` |
 //! | `FUSED_MOE_MODEL` | the folder of the Granite model |
 //! | `FUSED_MOE_BLESS` | `1`: rewrite the generated bindings |
