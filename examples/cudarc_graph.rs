@@ -48,7 +48,8 @@ impl Block {
         &mut self,
         ctx: &Context,
         x: View<'_, f32>,
-        (ids, weights): (View<'_, i32>, View<'_, f32>),
+        ids: View<'_, i32>,
+        weights: View<'_, f32>,
         y: ViewMut<'_, f32>,
     ) -> fused_moe::Result<()> {
         self.plan.update(ctx, ids)?;
@@ -62,11 +63,14 @@ impl Block {
 
 /// The same block on Rust's slices. It gives the output, and each row's token.
 fn on_cpu(x: &[f32], ids: &[i32], weights: &[f32]) -> Result<(Vec<f32>, Vec<i32>)> {
-    let (cpu, mut y) = (Context::cpu(), vec![0.0; TOKENS * INNER]);
-    let routing = (View::new(ids, [TOKENS, TOPK])?, View::new(weights, [TOKENS, TOPK])?);
-    let (x, out) = (View::new(x, [TOKENS, HIDDEN])?, ViewMut::new(&mut y, [TOKENS, INNER])?);
+    let cpu = Context::cpu();
+    let mut y = vec![0.0; TOKENS * INNER];
+    let ids = View::new(ids, [TOKENS, TOPK])?;
+    let weights = View::new(weights, [TOKENS, TOPK])?;
+    let x = View::new(x, [TOKENS, HIDDEN])?;
+    let out = ViewMut::new(&mut y, [TOKENS, INNER])?;
     let mut block = Block::new(&cpu)?;
-    block.enqueue(&cpu, x, routing, out)?;
+    block.enqueue(&cpu, x, ids, weights, out)?;
     Ok((y, row_tokens(&cpu, &block.plan)?))
 }
 
@@ -95,7 +99,7 @@ pub(crate) fn run() -> Result<Vec<String>> {
         let mut y = borrow_mut(&ctx, &mut y, [TOKENS, INNER])?;
 
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let enqueued = block.enqueue(&ctx, x.view(), (ids.view(), weights.view()), y.view_mut());
+        let enqueued = block.enqueue(&ctx, x.view(), ids.view(), weights.view(), y.view_mut());
         // A stream is unusable until its capture ends, so that comes before any return.
         let graph = stream.end_capture(CUgraphInstantiate_flags(0));
         enqueued?;
@@ -106,7 +110,8 @@ pub(crate) fn run() -> Result<Vec<String>> {
     for (step, (name, routing)) in ROUTINGS.into_iter().enumerate() {
         let values =
             |len| Vec::from_iter((step..step + len).map(|i| 0.25 + (i % 61) as f32 / 32.0));
-        let (new_x, new_weights) = (values(TOKENS * HIDDEN), values(TOKENS * TOPK));
+        let new_x = values(TOKENS * HIDDEN);
+        let new_weights = values(TOKENS * TOPK);
         let new_ids = Vec::from_iter((0..TOKENS as i32).flat_map(routing));
         stream.memcpy_htod(&new_x, &mut x)?;
         stream.memcpy_htod(&new_ids, &mut ids)?;
@@ -116,7 +121,8 @@ pub(crate) fn run() -> Result<Vec<String>> {
         // A bad id in a replay becomes an error here.
         ctx.wait()?;
 
-        let (found, rows) = (stream.clone_dtoh(&y)?, row_tokens(&ctx, &block.plan)?);
+        let found = stream.clone_dtoh(&y)?;
+        let rows = row_tokens(&ctx, &block.plan)?;
         let (wanted, wanted_rows) = on_cpu(&new_x, &new_ids, &new_weights)?;
         ensure!(rows == wanted_rows, "{name}: the rows are not those of the CPU");
         // Each device's SwiGLU is within 1e-5 of the exact value.

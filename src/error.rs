@@ -102,6 +102,13 @@ impl std::error::Error for Error {
     }
 }
 
+#[cfg(feature = "candle")]
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        Self::WrappedContext { wrapped: Box::new(error), context: "in fused-moe".into() }
+    }
+}
+
 /// An [`ErrorKind::Mismatch`] error.
 pub(crate) fn mismatch(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Mismatch, cause.to_string())

@@ -12,6 +12,7 @@
 //! - [`optim`] trains such weights: AdamW with sharded state, clipping, offload and an EMA.
 //! - `checkpoint`, a default feature, saves all that and loads it under any other layout.
 //! - `candle_0_11`, from the feature `candle`, has the ops, the layer and AdamW for candle's tensors.
+//!   It is built on [`interop`], which is all that a binding to another framework needs.
 //!
 //! Bad input gives an [`Error`], never a panic or an access outside a buffer.
 
@@ -19,10 +20,12 @@
 pub mod candle_0_11;
 #[cfg(feature = "checkpoint")]
 pub mod checkpoint;
+mod collectives;
 pub mod comm;
 pub mod cudarc_0_19;
 mod device;
 mod error;
+pub mod interop;
 pub mod layer;
 pub mod ops;
 pub mod optim;

@@ -67,12 +67,14 @@ fn batch(args: &Args, tokens: &[u32], step: u64, device: &Device) -> Result<Tens
 /// Gives the loss of each step that it took.
 pub fn run(args: &Args, log: &mut dyn Write) -> Result<Vec<f32>> {
     let device = if args.device == "cuda" { Device::new_cuda(0)? } else { Device::Cpu };
-    let (base, text) = (Checkpoint::open(&args.model)?, &args.text);
+    let base = Checkpoint::open(&args.model)?;
+    let text = &args.text;
     let tokens = read_tokens(&base, text).with_context(|| format!("cannot use {text:?}"))?;
-    let (count, length) = (tokens.len(), args.length);
+    let count = tokens.len();
+    let length = args.length;
     ensure!(count > length, "{text:?} has {count} tokens, and --length {length} needs more");
-    let (exported, mut series) =
-        (args.out.join("model"), Series::new(args.out.join("checkpoints")).keep_last(1));
+    let exported = args.out.join("model");
+    let mut series = Series::new(args.out.join("checkpoints")).keep_last(1);
     let is_ours = !series.steps()?.is_empty();
     ensure!(is_ours || !exported.exists(), "{exported:?} exists, and is not from this job");
 
@@ -85,9 +87,11 @@ pub fn run(args: &Args, log: &mut dyn Write) -> Result<Vec<f32>> {
 
     let mut losses = Vec::new();
     for step in first..args.steps {
-        let (start, loss) = (Instant::now(), model.loss(&batch(args, &tokens, step, &device)?)?);
+        let start = Instant::now();
+        let loss = model.loss(&batch(args, &tokens, step, &device)?)?;
         optimizer.backward_step(&loss)?;
-        let (loss, norm) = (loss.to_scalar::<f32>()?, optimizer.report()?.gradient_norm);
+        let loss = loss.to_scalar::<f32>()?;
+        let norm = optimizer.report()?.gradient_norm;
         let seconds = start.elapsed().as_secs_f32();
         writeln!(
             log,

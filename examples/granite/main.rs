@@ -2,6 +2,8 @@
 //! exports a folder that transformers loads. `docs/candle.md` is the manual.
 
 mod job;
+#[path = "../common/message.rs"]
+mod message;
 mod model;
 
 use std::process::ExitCode;
@@ -12,8 +14,6 @@ fn main() -> ExitCode {
     let Err(error) = job::run(&job::Args::parse(), &mut std::io::stdout()) else {
         return ExitCode::SUCCESS;
     };
-    // Messages quote from files, which must not steer the terminal.
-    let message = format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', "\u{FFFD}");
-    eprintln!("error: {message}");
+    eprintln!("error: {}", message::describe(&error));
     ExitCode::from(2)
 }

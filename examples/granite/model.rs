@@ -53,8 +53,9 @@ impl Config {
             config["rope_theta"] = theta;
         }
         let config: Self = serde_json::from_value(config)?;
-        let (hidden, heads, shared) =
-            (config.hidden_size, config.num_attention_heads, config.num_key_value_heads);
+        let hidden = config.hidden_size;
+        let heads = config.num_attention_heads;
+        let shared = config.num_key_value_heads;
         ensure!(
             hidden > 0 && heads > 0 && hidden.is_multiple_of(heads) && heads.is_multiple_of(shared),
             "a hidden size of {hidden} does not fit {heads} heads with {shared} keys"
@@ -95,9 +96,11 @@ impl Granite {
         let checkpoint = Checkpoint::open(folder)?;
         let config =
             Config::parse(&checkpoint.attachment("config.json")?).context("in config.json")?;
-        let (stored, trained) = (var_builder(checkpoint, DType::F32, device), VarMap::new());
-        let (vocabulary, hidden, model) =
-            (config.vocab_size, config.hidden_size, stored.pp("model"));
+        let stored = var_builder(checkpoint, DType::F32, device);
+        let trained = VarMap::new();
+        let vocabulary = config.vocab_size;
+        let hidden = config.hidden_size;
+        let model = stored.pp("model");
         let embedding = candle_nn::embedding(vocabulary, hidden, model.pp("embed_tokens"))?;
         let head = match config.tie_word_embeddings {
             true => Linear::new(embedding.embeddings().clone(), None),
@@ -151,15 +154,18 @@ impl Block {
         trained: &VarMap,
         is_last: bool,
     ) -> Result<Self> {
-        let (hidden, inner, experts) =
-            (config.hidden_size, config.intermediate_size, config.num_local_experts);
-        let (attention, moe) = (stored.pp("self_attn"), stored.pp("block_sparse_moe"));
+        let hidden = config.hidden_size;
+        let inner = config.intermediate_size;
+        let experts = config.num_local_experts;
+        let attention = stored.pp("self_attn");
+        let moe = stored.pp("block_sparse_moe");
         let get = |shape: &[usize], name: &str, is_trained: bool| {
             let tensor = moe.get(shape, name)?;
             if !is_trained {
                 return Ok(tensor);
             }
-            let (key, variable) = (format!("{}.{name}", moe.prefix()), Var::from_tensor(&tensor)?);
+            let key = format!("{}.{name}", moe.prefix());
+            let variable = Var::from_tensor(&tensor)?;
             trained.data().lock().expect("no thread has panicked").insert(key, variable.clone());
             Result::Ok(variable.into_inner())
         };
@@ -192,15 +198,16 @@ impl Block {
     }
 
     fn attention(&self, config: &Config, x: &Tensor, positions: &Positions) -> Result<Tensor> {
-        let ((batch, length, _), [query, key, value, output]) = (x.dims3()?, &self.projections);
+        let (batch, length, _) = x.dims3()?;
+        let [query, key, value, output] = &self.projections;
         let heads = |linear: &Linear| {
             linear.forward(x)?.reshape((batch, length, (), config.head_size()))?.transpose(1, 2)
         };
         let rotated = |x| candle_nn::rotary_emb::rope_slow(&x, &positions.cos, &positions.sin);
         // The queries of one key head lie one below the other.
         let grouped = (batch, config.num_key_value_heads, (), config.head_size());
-        let (query, key) =
-            (rotated(heads(query)?)?.reshape(grouped)?, rotated(heads(key)?)?.contiguous()?);
+        let query = rotated(heads(query)?)?.reshape(grouped)?;
+        let key = rotated(heads(key)?)?.contiguous()?;
         let scores = (query.matmul(&key.t()?)? * config.attention_multiplier)?;
         let weights = candle_nn::ops::softmax(&scores.broadcast_add(&positions.mask)?, D::Minus1)?;
         let attended = weights.matmul(&heads(value)?.contiguous()?)?;

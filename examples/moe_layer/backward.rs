@@ -100,7 +100,8 @@ impl Backward<'_> {
     ) -> Result<Vec<f32>> {
         let Model { hidden, experts, .. } = *self.model;
         let mut all = Matrix::<f32>::zeros(ctx, [self.tokens.iter().sum(), experts])?;
-        let (send, recv) = (dlogits.view().reinterpret()?, all.view_mut().reinterpret()?);
+        let send = dlogits.view().reinterpret()?;
+        let recv = all.view_mut().reinterpret()?;
         comm.all_gather(ctx, send, recv, self.tokens)?;
         if comm.rank() > 0 {
             return Ok(Vec::new());

@@ -183,7 +183,8 @@ fn read_input(path: &Path, hidden: usize) -> Result<Input> {
         let found = file.tensor(key)?.shape();
         ensure!(found == shape, "`{key}` in {path:?} has shape {found:?}, expected {shape:?}");
         let piece = Piece::whole(shape)?;
-        let (mut values, len) = (vec![0.0; piece.len()], piece.len());
+        let mut values = vec![0.0; piece.len()];
+        let len = piece.len();
         file.read_cast(&Context::cpu(), key, piece, ViewMut::new(&mut values, [1, len])?)?;
         Ok(values)
     };
@@ -275,7 +276,8 @@ impl Job<'_> {
     ) -> Result<RankReport> {
         let hidden = self.model.hidden;
         let Input { values: input, grad_output, .. } = &self.input;
-        let (rank, ranks) = (comm.rank(), comm.ranks());
+        let rank = comm.rank();
+        let ranks = comm.ranks();
         let first = |rank: usize| input.len() / hidden * rank / ranks;
         let x = upload::<T>(ctx, &input[first(rank) * hidden..first(rank + 1) * hidden], hidden)?;
         let mut out = Matrix::zeros(ctx, x.shape())?;
@@ -309,7 +311,8 @@ impl Job<'_> {
         let replay = || graph.as_ref().map_or(Ok(()), |graph| unsafe { graph.replay() });
         replay()?;
 
-        let (device, output) = (ctx.device_name().to_owned(), download(ctx, &out)?);
+        let device = ctx.device_name().to_owned();
+        let output = download(ctx, &out)?;
         let ids = saved.routing.ids.to_vec(ctx)?;
         let expert_tokens = saved.dispatched.expert_tokens().to_vec();
         let mut grads = None;
@@ -343,8 +346,8 @@ impl Job<'_> {
 
     fn describe_run(&self) -> String {
         let Args { precision, ep, combine, subbatch_rows, graph, .. } = *self.args;
-        let (tokens, plural) =
-            (self.input.values.len() / self.model.hidden, if ep == 1 { "" } else { "s" });
+        let tokens = self.input.values.len() / self.model.hidden;
+        let plural = if ep == 1 { "" } else { "s" };
         let batches = subbatch_rows
             .map_or("no sub-batches".into(), |rows| format!("sub-batches of {rows} rows"));
         format!(

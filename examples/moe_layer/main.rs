@@ -3,6 +3,8 @@
 mod backward;
 mod files;
 mod job;
+#[path = "../common/message.rs"]
+mod message;
 mod model;
 mod report;
 
@@ -22,9 +24,7 @@ fn main() -> ExitCode {
     match printed {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // Messages quote from files, which must not steer the terminal.
-            let message = format!("{error:#}").replace(char::is_control, "\u{FFFD}");
-            eprintln!("error: {message}");
+            eprintln!("error: {}", message::describe(&error).replace('\n', "\u{FFFD}"));
             ExitCode::from(2)
         }
     }

@@ -49,7 +49,8 @@ impl Model {
 
     /// Reads the configuration and the metadata of a checkpoint of any format, but no weights.
     pub fn granite(folder: &Path, layer: usize) -> Result<Self> {
-        let (whole, path) = (Checkpoint::open(folder), folder.join("config.json"));
+        let whole = Checkpoint::open(folder);
+        let path = folder.join("config.json");
         let text = match &whole {
             Ok(checkpoint) => checkpoint.attachment("config.json")?,
             Err(error) => fs::read(&path).ok().with_context(|| error.to_string())?,
@@ -89,7 +90,8 @@ impl Model {
                 Ok(checkpoint) => checkpoint.clone(),
                 Err(error) => shard_with(folder, &name).with_context(|| error.to_string())?,
             };
-            let (found, wanted) = (checkpoint.tensor(&name)?.shape(), model.shape(weight));
+            let found = checkpoint.tensor(&name)?.shape();
+            let wanted = model.shape(weight);
             ensure!(
                 found == wanted,
                 "{name:?} has shape {found:?}, but {path:?} makes it {wanted:?}"
@@ -148,6 +150,7 @@ fn shard_with(folder: &Path, key: &str) -> Option<Checkpoint> {
 
 /// Uniform values with a mean of 0 and this standard deviation.
 pub fn random<T: Real>(seed: u64, len: usize, deviation: f32) -> Vec<T> {
-    let (mut rng, width) = (fastrand::Rng::with_seed(seed), deviation * 12f32.sqrt());
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let width = deviation * 12f32.sqrt();
     (0..len).map(|_| T::from_f32((rng.f32() - 0.5) * width)).collect()
 }

@@ -57,7 +57,8 @@ pub fn add_gain_grads(x: &[Row], dout: &[Row], dgain: &mut [f32]) {
 
 pub fn head(weight: &[f32], x: &[Row]) -> Vec<Logits> {
     let mut logits = vec![[0.0; VOCABULARY]; x.len()];
-    let (x, weight) = (Factor::new(x.as_flattened(), HIDDEN), Factor::new(weight, HIDDEN));
+    let x = Factor::new(x.as_flattened(), HIDDEN);
+    let weight = Factor::new(weight, HIDDEN);
     add_product(x, weight.transpose(), logits.as_flattened_mut());
     logits
 }
@@ -76,7 +77,8 @@ pub fn add_head_grads(x: &[Row], dlogits: &[Logits], dweight: &mut [f32]) {
 
 /// Gives the cross-entropy in nats, and replaces the logits by its gradient times `scale`.
 pub fn cross_entropy(logits: &mut Logits, target: u8, scale: f32) -> f32 {
-    let (largest, target) = (logits.iter().copied().fold(f32::MIN, f32::max), usize::from(target));
+    let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let target = usize::from(target);
     let behind = largest - logits[target];
     logits.iter_mut().for_each(|logit| *logit = (*logit - largest).exp());
     let sum: f32 = logits.iter().sum();
@@ -106,10 +108,14 @@ impl<'a> Factor<'a> {
 
 /// `out += a · b`.
 fn add_product(a: Factor<'_>, b: Factor<'_>, out: &mut [f32]) {
-    let ([m, k], [rows, n]) = (a.shape, b.shape);
+    let [m, k] = a.shape;
+    let [rows, n] = b.shape;
     assert!(rows == k && out.len() == m * n);
-    let ([a_row, a_col], [b_row, b_col]) = (a.steps, b.steps);
-    let (a, b, out) = (a.values.as_ptr(), b.values.as_ptr(), out.as_mut_ptr());
+    let [a_row, a_col] = a.steps;
+    let [b_row, b_col] = b.steps;
+    let a = a.values.as_ptr();
+    let b = b.values.as_ptr();
+    let out = out.as_mut_ptr();
     // SAFETY: each factor stays within its values, and `out` is m rows of n, borrowed uniquely.
     unsafe {
         matrixmultiply::sgemm(m, k, n, 1.0, a, a_row, a_col, b, b_row, b_col, 1.0, out, n as _, 1)

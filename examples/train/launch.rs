@@ -21,7 +21,8 @@ pub fn tour(args: Args) -> Result<()> {
     }
     let folder = tempfile::tempdir()?;
     let [resumed, straight] = ["resumed", "straight"].map(|name| folder.path().join(name));
-    let (half, last) = (args.steps / 2, args.steps);
+    let half = args.steps / 2;
+    let last = args.steps;
     for (title, ep, steps, dir) in [
         ("Train on 8 ranks, and stop halfway", 8, half, &resumed),
         ("Resume on 2 ranks", 2, last, &resumed),
@@ -33,7 +34,8 @@ pub fn tour(args: Args) -> Result<()> {
     }
 
     let open = |dir| Checkpoint::open(Series::new(dir).path(last.into()));
-    let (resumed, straight) = (open(resumed)?, open(straight)?);
+    let resumed = open(resumed)?;
+    let straight = open(straight)?;
     if let Some(difference) = resumed.diff(&straight)?.differences().first() {
         bail!("the two runs differ: {difference}");
     }
@@ -95,7 +97,8 @@ fn run_process(args: &Args, text: &Text) -> Result<()> {
     let dir =
         args.dir.as_ref().context("under mpirun, give --dir: a folder that all ranks share")?;
     MpiComm::run(std::time::Duration::from_secs(60), |world| {
-        let (processes, dp) = (world.ranks(), args.dp);
+        let processes = world.ranks();
+        let dp = args.dp;
         let ep = args.ep.unwrap_or((processes / dp).clamp(1, EXPERTS));
         ensure!(
             ep * dp == processes,

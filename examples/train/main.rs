@@ -7,6 +7,8 @@
 pub(crate) mod args;
 mod dense;
 mod launch;
+#[path = "../common/message.rs"]
+mod message;
 pub(crate) mod model;
 pub(crate) mod parameters;
 pub(crate) mod precision;
@@ -24,8 +26,6 @@ pub(crate) fn main() -> ExitCode {
     let outcome =
         if std::env::args_os().len() > 1 { launch::run(&args) } else { launch::tour(args) };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // Messages quote from files, which must not steer the terminal.
-    let message = format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', "\u{FFFD}");
-    eprintln!("error: {message}");
+    eprintln!("error: {}", message::describe(&error));
     ExitCode::from(2)
 }

@@ -110,8 +110,8 @@ impl<'a, T: Float> Model<'a, T> {
         }
         let dlogits = logits;
 
-        let (dnormed, mut dx) =
-            (dense::head_bwd(&self.head, &dlogits), vec![[0.0; HIDDEN]; x.len()]);
+        let dnormed = dense::head_bwd(&self.head, &dlogits);
+        let mut dx = vec![[0.0; HIDDEN]; x.len()];
         dense::rms_norm_bwd(&self.final_norm, &x, &dnormed, &mut dx);
         self.by_shard(batch, &mut gradients[HEAD], |rows, term| {
             dense::add_head_grads(&normed[rows.clone()], &dlogits[rows], term);
@@ -139,7 +139,8 @@ impl<'a, T: Float> Model<'a, T> {
         Block { norm, router, experts, .. }: &Block<'_, T>,
         x: &mut [Row],
     ) -> Result<Kept<T>> {
-        let (ctx, input) = (self.ctx, x.to_vec());
+        let ctx = self.ctx;
+        let input = x.to_vec();
         let normed = self.upload(&dense::rms_norm(norm, x))?;
         let mut out = Matrix::scratch(ctx, normed.shape())?;
         let layer = self.layer.forward(ctx, comm, router, &**experts, &normed, &mut out)?;
@@ -157,10 +158,12 @@ impl<'a, T: Float> Model<'a, T> {
         dx: &mut [Row],
         gradients: &mut [Matrix<f32>],
     ) -> Result<()> {
-        let (ctx, layer) = (self.ctx, self.layer);
+        let ctx = self.ctx;
+        let layer = self.layer;
         let [dnorm, drouter, dgate_up, ddown] =
             gradients.get_disjoint_mut(of_block(*number)).expect("each parameter has a gradient");
-        let (dout, mut dnormed) = (self.upload(dx)?, Matrix::scratch(ctx, normed.shape())?);
+        let dout = self.upload(dx)?;
+        let mut dnormed = Matrix::scratch(ctx, normed.shape())?;
         let mut dexperts = ExpertGrads::new(dgate_up, ddown)?;
         let flow = Gradients::new(&dout, &mut dnormed, WeightPass::Now(&mut dexperts));
         let dlogits = layer.backward(ctx, comm, router, &**experts, saved, flow)?;

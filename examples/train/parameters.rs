@@ -73,7 +73,8 @@ pub fn list(
 /// expert starts the same on whichever rank it lives.
 pub fn initial_values(number: usize, share: &Share) -> Vec<f32> {
     let [_, inner @ .., inputs] = share.shape() else { return vec![1.0; share.len()] };
-    let (len, bound) = (inner.iter().product::<usize>() * inputs, (*inputs as f32).sqrt().recip());
+    let len = inner.iter().product::<usize>() * inputs;
+    let bound = (*inputs as f32).sqrt().recip();
     let noise = |index: usize| {
         let mut rng = fastrand::Rng::with_seed((number as u64 + 1) << 48 | index as u64);
         (0..len).map(move |_| (2.0 * rng.f32() - 1.0) * bound)

@@ -47,7 +47,8 @@ impl<'a> Ranks<'a> {
     /// Takes a value for each of this rank's shards, and gives those of all shards, in order.
     pub fn gather_shards<T: Pod>(&mut self, own: &[T]) -> Result<[T; SHARDS]> {
         let counts: Vec<_> = (0..self.world.ranks()).map(|r| self.shards_of(r).len()).collect();
-        let (host, mut all) = (Context::cpu(), [T::zeroed(); SHARDS]);
+        let host = Context::cpu();
+        let mut all = [T::zeroed(); SHARDS];
         let send = View::new(bytemuck::cast_slice(own), [own.len(), size_of::<T>()])?;
         let recv = ViewMut::new(bytemuck::cast_slice_mut(&mut all), [SHARDS, size_of::<T>()])?;
         self.world.all_gather(&host, send, recv, &counts)?;

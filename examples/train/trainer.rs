@@ -49,14 +49,18 @@ pub fn train<'a, P: Precision>(
         checkpoint.notes().iter().for_each(|note| progress.say(note));
         progress.say(format_args!("loaded {path:?}"));
     }
-    let (first, last) = (trainer.step, args.steps.into());
+    let first = trainer.step;
+    let last = args.steps.into();
     if last <= first {
         progress.say(format_args!("nothing to do: the run is at step {first}, --steps is {last}"));
         return Ok(());
     }
 
-    let (ep, dp, parts) = (trainer.ranks.ep(), trainer.ranks.dp(), args.micro_batches);
-    let (precision, device) = (P::NAME, ctx.device_name());
+    let ep = trainer.ranks.ep();
+    let dp = trainer.ranks.dp();
+    let parts = args.micro_batches;
+    let precision = P::NAME;
+    let device = ctx.device_name();
     progress.say(format_args!("{precision} on {device}, ep {ep}, dp {dp}, micro-batches {parts}"));
     progress.start(first..last, text);
     while trainer.step < last {
@@ -191,7 +195,8 @@ fn bias_key(block: usize) -> String {
 
 /// This rank's share of a parameter's stored master, or of its weights if it has none.
 fn read_exact(checkpoint: &Checkpoint, parameter: &Parameter) -> Result<Vec<f32>> {
-    let (key, share) = (parameter.key(), parameter.share());
+    let key = parameter.key();
+    let share = parameter.share();
     let stored = checkpoint.tensor(&format!("{key}.w_0")).or_else(|_| checkpoint.tensor(key))?;
     let mut values = vec![0.0; share.len()];
     let view = ViewMut::new(&mut values, [1, share.len()])?;

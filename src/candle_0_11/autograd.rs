@@ -10,8 +10,7 @@ use candle_core::{
 
 use super::backward::divert;
 use super::memory::{Output, in_rows};
-use super::{ensure, refusal};
-use crate::device::lock;
+use super::{argument_error, ensure, lock};
 
 /// One for each input. It may be `None` only if the input does not [track](Tensor::track_op) gradients.
 pub(super) type Gradients = Vec<Option<Tensor>>;
@@ -34,7 +33,9 @@ pub(super) fn record(
     if !inputs.iter().any(Tensor::track_op) {
         return output.tensor();
     }
-    let (mut output, mut inputs, mut backward) = (output, inputs, Box::new(backward) as Backward);
+    let mut output = output;
+    let mut inputs = inputs;
+    let mut backward = Box::new(backward) as Backward;
     // An op has three inputs at most. So a scalar stands for all but the last two, and their
     // gradients wait for its turn, which always comes later. The scalar may need the same again.
     let mut outer = Vec::new();
@@ -60,7 +61,9 @@ fn scalar_like(tensor: &Tensor) -> Result<Output> {
 fn split(backward: Backward, rest: &[Tensor]) -> (Backward, Backward) {
     // Several threads may walk one graph at once.
     let waiting = Arc::new(Mutex::new(HashMap::<ThreadId, Gradients>::new()));
-    let (kept, count, first) = (waiting.clone(), rest.len(), rest[0].clone());
+    let kept = waiting.clone();
+    let count = rest.len();
+    let first = rest[0].clone();
     let is_tracked = rest.iter().any(Tensor::track_op);
     let own = move |gradient: &Tensor| {
         let mut gradients = backward(gradient)?;
@@ -72,7 +75,7 @@ fn split(backward: Backward, rest: &[Tensor]) -> (Backward, Backward) {
     };
     let of_rest = move |_: &Tensor| {
         let gradients = lock(&waiting).remove(&thread::current().id());
-        gradients.ok_or_else(|| refusal("the backward pass skipped a part of an op".into()))
+        gradients.ok_or_else(|| argument_error("the backward pass skipped a part of an op".into()))
     };
     (Box::new(own), Box::new(of_rest))
 }
@@ -94,7 +97,7 @@ impl Node {
     }
 
     fn elsewhere(&self) -> candle_core::Error {
-        refusal(format!("{}: the inputs are not on the device of the result", self.name))
+        argument_error(format!("{}: the inputs are not on the device of the result", self.name))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tensors as views: for reading, for writing in place, and new ones.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use candle_core::op::BackpropOp;
 use candle_core::{
@@ -8,58 +9,21 @@ use candle_core::{
     Tensor,
 };
 
-use super::storage::{self, Span, element_type};
-use super::{context, ensure, refusal};
-use crate::device::Place;
-use crate::tensor::Region;
+use super::storage::{self, element_type};
+use super::{argument_error, context, ensure};
+use crate::interop::{RawTensor, TensorId};
 use crate::{Dyn, Element, View, ViewMut};
 
-/// The shape and the row stride of a layout as a matrix, if it is one. A single axis is a column.
-fn as_matrix(layout: &Layout) -> Option<([usize; 2], usize)> {
-    let (dims, strides) = (layout.dims(), layout.stride());
-    let (row_axes, cols) =
-        if dims.len() < 2 { (dims.len(), 1) } else { (dims.len() - 1, dims[dims.len() - 1]) };
-    let rows = dims[..row_axes].iter().try_fold(1usize, |rows, &size| rows.checked_mul(size))?;
-    let shape = [rows, cols];
-    if shape.contains(&0) {
-        return Some((shape, cols));
-    }
-    let mut axes = (0..row_axes).rev().filter(|&axis| dims[axis] > 1).peekable();
-    let stride = axes.peek().map_or(cols, |&axis| strides[axis]);
-    let even = axes.try_fold(stride, |next, axis| {
-        next.checked_mul(dims[axis]).filter(|_| strides[axis] == next)
-    });
-    (even.is_some() && stride >= cols && (cols == 1 || strides[row_axes] == 1))
-        .then_some((shape, stride))
-}
-
-fn region((start, bytes): Span, layout: &Layout, dtype: DType, place: Place) -> Result<Region> {
-    let (shape, stride) = as_matrix(layout).ok_or_else(|| {
-        let (dims, strides) = (layout.dims(), layout.stride());
-        refusal(format!(
-            "a tensor of shape {dims:?} and strides {strides:?} is no matrix: make it contiguous"
-        ))
-    })?;
-    let (dtype, offset) = (element_type(dtype)?, layout.start_offset());
-    let data = start.wrapping_add(offset.wrapping_mul(dtype.size()));
-    let region = Region::new(data, shape, stride, dtype, place)?;
-    // Safe code can give a tensor any shape, and swap its storage for one of another type.
-    let (len, extent) = (bytes / dtype.size(), shape[0].saturating_sub(1) * stride + shape[1]);
-    ensure!(
-        region.is_empty() || offset.checked_add(extent).is_some_and(|end| end <= len),
-        "a tensor of shape {:?} does not fit its storage of {len} elements",
-        layout.dims()
-    );
-    Ok(region)
+fn raw(storage: *mut [u8], layout: &Layout, dtype: DType) -> Result<RawTensor<'_>> {
+    let dtype = element_type(dtype)?;
+    let offset = layout.start_offset();
+    Ok(RawTensor { storage, dtype, offset, dims: layout.dims(), strides: layout.stride() })
 }
 
 /// The tensor itself if it can be borrowed, and else a copy.
 pub(super) fn in_rows(tensor: &Tensor) -> Result<Tensor> {
-    if as_matrix(tensor.layout()).is_some() {
-        Ok(tensor.clone())
-    } else {
-        tensor.force_contiguous()
-    }
+    let is_matrix = RawTensor::is_matrix(tensor.dims(), tensor.stride());
+    if is_matrix { Ok(tensor.clone()) } else { tensor.force_contiguous() }
 }
 
 /// Checks that an argument has rows of f32 or bf16, and gives it [`in_rows`].
@@ -91,17 +55,6 @@ pub(super) fn leading(tensor: &Tensor) -> &[usize] {
     tensor.dims().split_last().map_or(&[], |(_, leading)| leading)
 }
 
-/// Refuses `[S, B]` beside `[B, S]`, whose numbers of tokens would agree. Either may be flat.
-pub(super) fn expect_tokens(op: &str, name: &str, found: &[usize], wanted: &[usize]) -> Result<()> {
-    let long = |axes: &[usize]| Vec::from_iter(axes.iter().copied().filter(|&size| size != 1));
-    let (own, other) = (long(found), long(wanted));
-    ensure!(
-        own.len() < 2 || other.len() < 2 || own == other,
-        "{op}: `{name}` is for tokens of shape {found:?}, expected {wanted:?}"
-    );
-    Ok(())
-}
-
 /// Checks an optional argument's type, and gives it as one column.
 pub(super) fn column(
     op: &str,
@@ -114,30 +67,17 @@ pub(super) fn column(
 
 /// A tensor that is lent to ops. candle's writes to it wait meanwhile.
 pub struct Borrowed<'a> {
-    region: Region,
+    view: View<'a, Dyn>,
     storage: StorageRef<'a>,
 }
 
 /// Lends a tensor as a matrix, in place. Its last axis is the columns, but a single axis is one column.
-///
-/// ```
-/// # use candle_core::{DType, Device, Tensor};
-/// use fused_moe::candle_0_11::{borrow, borrow_mut, context};
-///
-/// let ids = Tensor::new(&[[2i64, 0], [1, -1]], &Device::Cpu)?;
-/// let chosen = Tensor::zeros((2, 3), DType::I32, &Device::Cpu)?;
-/// let (ctx, ids) = (context(&Device::Cpu)?, borrow(&ids)?);
-/// borrow_mut([&chosen], |[chosen]| {
-///     Ok(fused_moe::ops::multihot(&ctx, ids.view::<i64>()?, chosen.typed()?)?)
-/// })?;
-/// assert_eq!(chosen.to_vec2::<i32>()?, [[1, 0, 1], [0, 1, 0]]);
-/// # Ok::<(), candle_core::Error>(())
-/// ```
 pub fn borrow(tensor: &Tensor) -> Result<Borrowed<'_>> {
-    let place = context(tensor.device())?.place();
+    let ctx = context(tensor.device())?;
     let (storage, layout) = tensor.storage_and_layout();
-    let region = region(storage::readable(&storage)?, layout, tensor.dtype(), place)?;
-    Ok(Borrowed { region, storage })
+    // SAFETY: the storage stays locked for reading, and the view is given out for no longer.
+    let view = unsafe { raw(storage::readable(&storage)?, layout, tensor.dtype())?.view(&ctx) }?;
+    Ok(Borrowed { view, storage })
 }
 
 pub(super) fn borrow_some(tensor: &Option<Tensor>) -> Result<Option<Borrowed<'_>>> {
@@ -151,8 +91,7 @@ impl Borrowed<'_> {
     }
 
     pub(super) fn untyped(&self) -> View<'_, Dyn> {
-        // SAFETY: the storage is locked for reading while `self` lives.
-        unsafe { View::wrap(self.region) }
+        self.view
     }
 }
 
@@ -165,13 +104,22 @@ impl Drop for Borrowed<'_> {
 
 impl std::fmt::Debug for Borrowed<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Borrowed").field(&self.region).finish()
+        f.debug_tuple("Borrowed").field(&self.view).finish()
     }
 }
 
 /// Equal for tensors that are views of one storage.
 pub(super) fn storage_key(tensor: &Tensor) -> usize {
     std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr()
+}
+
+pub(super) fn tensor_id(tensor: &Tensor) -> TensorId {
+    TensorId {
+        storage: storage_key(tensor),
+        dims: tensor.dims().into(),
+        is_contiguous: tensor.is_contiguous() && tensor.layout().start_offset() == 0,
+        owner: Arc::new(tensor.detach()),
+    }
 }
 
 /// Lends tensors to `work` for writing in place, shaped as by [`borrow`]. Gradients know nothing of it.
@@ -182,8 +130,7 @@ pub fn borrow_mut<const N: usize, R>(
     tensors: [&Tensor; N],
     work: impl FnOnce([ViewMut<'_, Dyn>; N]) -> Result<R>,
 ) -> Result<R> {
-    // SAFETY: the regions are `work`'s alone until it returns, and each is wrapped once.
-    write(&tensors, |regions| work(std::array::from_fn(|at| unsafe { ViewMut::wrap(regions[at]) })))
+    write(&tensors, |views| work(views.try_into().expect("there is a view of each tensor")))
 }
 
 /// Refuses an input that an output's lock would shut out.
@@ -198,51 +145,53 @@ pub(super) fn expect_apart(
     Ok(())
 }
 
-/// [`borrow_mut`] for any number of tensors. The regions are `work`'s alone, until it returns.
+/// [`borrow_mut`] for any number of tensors.
 pub(super) fn write<R>(
     tensors: &[&Tensor],
-    work: impl FnOnce(&[Region]) -> Result<R>,
+    work: impl FnOnce(Vec<ViewMut<'_, Dyn>>) -> Result<R>,
 ) -> Result<R> {
     // Threads that lock in one order cannot wait for each other.
     let mut order = Vec::from_iter(tensors.iter().map(|tensor| storage_key(tensor)).zip(0..));
     order.sort_unstable();
     if let Some(pair) = order.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-        let (first, second) = (pair[0].1, pair[1].1);
-        return Err(refusal(format!(
+        let first = pair[0].1;
+        let second = pair[1].1;
+        return Err(argument_error(format!(
             "tensors {first} and {second} are both written, but share their storage"
         )));
     }
     let order = Vec::from_iter(order.into_iter().map(|(_, at)| (at, tensors[at])));
-    let (mut work, mut result) = (Some(work), None);
-    lock_all(&order, &mut Vec::new(), &mut |regions| {
-        regions.sort_unstable_by_key(|&(at, _)| at);
-        let regions = Vec::from_iter(regions.iter().map(|&(_, region)| region));
-        result = work.take().map(|work| work(&regions));
+    let mut work = Some(work);
+    let mut result = None;
+    lock_all(&order, &mut Vec::new(), &mut |views| {
+        views.sort_unstable_by_key(|&(at, _)| at);
+        result = work.take().map(|work| work(views.drain(..).map(|(_, view)| view).collect()));
     })?;
     result.expect("every lock calls on")
 }
 
-type Regions = Vec<(usize, Region)>;
+type Views = Vec<(usize, ViewMut<'static, Dyn>)>;
 
 /// candle lends a storage for writing only inside an op, so the ops nest, as deep as the list is long.
 fn lock_all(
     tensors: &[(usize, &Tensor)],
-    regions: &mut Regions,
-    work: &mut dyn FnMut(&mut Regions),
+    views: &mut Views,
+    work: &mut dyn FnMut(&mut Views),
 ) -> Result<()> {
     let Some((&(at, tensor), rest)) = tensors.split_first() else {
-        work(regions);
+        work(views);
         return Ok(());
     };
-    let place = context(tensor.device())?.place();
-    let mut inside = |span, layout: &Layout| {
-        regions.push((at, region(span, layout, tensor.dtype(), place)?));
-        stacker::maybe_grow(1 << 20, 8 << 20, || lock_all(rest, regions, work))
+    let ctx = context(tensor.device())?;
+    let mut inside = |storage, layout: &Layout| {
+        // SAFETY: the storage is locked for writing until `work` returns, and no view outlives that.
+        views.push((at, unsafe { raw(storage, layout, tensor.dtype())?.view_mut(&ctx) }?));
+        stacker::maybe_grow(1 << 20, 8 << 20, || lock_all(rest, views, work))
     };
     tensor.inplace_op1(&Lock(RefCell::new(&mut inside)))
 }
 
-type Inside<'a> = &'a mut dyn FnMut(Span, &Layout) -> Result<()>;
+type Inside<'a> = &'a mut dyn FnMut(*mut [u8], &Layout) -> Result<()>;
 
 struct Lock<'a>(RefCell<Inside<'a>>);
 
@@ -264,17 +213,18 @@ impl InplaceOp1 for Lock<'_> {
 pub(super) struct Output {
     storage: Storage,
     shape: Shape,
-    region: Region,
+    view: ViewMut<'static, Dyn>,
 }
 
 impl Output {
     /// The caller writes all of it.
     pub fn new(device: &Device, dtype: DType, shape: impl Into<Shape>) -> Result<Self> {
-        let (shape, place) = (shape.into(), context(device)?.place());
+        let shape = shape.into();
         let mut storage = storage::allocate(device, dtype, &shape)?;
-        let span = storage::writable(&mut storage)?;
-        let region = region(span, &Layout::contiguous(&shape), dtype, place)?;
-        Ok(Self { storage, shape, region })
+        let layout = Layout::contiguous(&shape);
+        let raw = raw(storage::writable(&mut storage)?, &layout, dtype)?;
+        // SAFETY: nothing else has the storage, and the view is only lent while this value has it.
+        Ok(Self { view: unsafe { raw.view_mut(&context(device)?) }?, storage, shape })
     }
 
     pub fn like(tensor: &Tensor) -> Result<Self> {
@@ -289,14 +239,13 @@ impl Output {
     pub fn zeroed(mut self) -> Result<Self> {
         let device = self.storage.device();
         if !device.is_cpu() {
-            context(&device)?.fill(self.untyped(), 0)?;
+            context(&device)?.zero(self.untyped())?;
         }
         Ok(self)
     }
 
     pub fn untyped(&mut self) -> ViewMut<'_, Dyn> {
-        // SAFETY: the region is that of the storage, which nothing else has yet.
-        unsafe { ViewMut::wrap(self.region) }
+        self.view.view_mut()
     }
 
     /// `T` has the size of the elements, so u32 can be written as i32.
@@ -319,7 +268,13 @@ impl Output {
 /// Evaluates an expression with `$T` naming the type of a tensor that is f32 or bf16.
 macro_rules! with_float {
     ($dtype:expr, $T:ident => $body:expr) => {
-        $crate::tensor::with_float!($crate::candle_0_11::storage::element_type($dtype)?, $T => $body)
+        if $dtype == candle_core::DType::F32 {
+            type $T = f32;
+            $body
+        } else {
+            type $T = $crate::bf16;
+            $body
+        }
     };
 }
 pub(super) use with_float;
@@ -338,12 +293,19 @@ macro_rules! with_indices {
             }
             other => {
                 let message = format!("{}: `{}` is {other}, expected u32, i32 or i64", $op, $name);
-                return Err($crate::candle_0_11::refusal(message));
+                return Err($crate::candle_0_11::argument_error(message));
             }
         }
     };
 }
 pub(super) use with_indices;
+
+/// A contiguous copy, with no gradient.
+pub(super) fn copy(tensor: &Tensor) -> Result<Tensor> {
+    let mut out = Output::like(tensor)?;
+    context(tensor.device())?.copy(borrow(&in_rows(tensor)?)?.untyped(), out.untyped())?;
+    out.tensor()
+}
 
 /// A tensor of f32 or bf16 in either type, with no gradient.
 pub(super) fn cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -351,10 +313,11 @@ pub(super) fn cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     if tensor.dtype() == dtype {
         return Ok(tensor);
     }
-    let (ctx, from) = (context(tensor.device())?, borrow(&tensor)?);
+    let ctx = context(tensor.device())?;
+    let from = borrow(&tensor)?;
     let mut out = Output::new(tensor.device(), dtype, tensor.shape())?;
     with_float!(tensor.dtype(), X => with_float!(dtype, Y => {
-        crate::ops::merge_subbatch_cast(&ctx, [from.view::<X>()?], out.view::<Y>()?)?
+        crate::ops::cast(&ctx, from.view::<X>()?, out.view::<Y>()?)?
     }));
     out.tensor()
 }

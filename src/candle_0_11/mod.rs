@@ -2,35 +2,7 @@
 //!
 //! They work on candle's own memory and stream, and its `backward` sees through them. No other part
 //! of the API names a candle type, so other releases can get a module beside this. The feature
-//! `candle` serves the CPU, and `candle-cuda` adds GPUs.
-//!
-//! ```
-//! use candle_core::{DType, Device, Module, Tensor};
-//! use candle_nn::{Optimizer, ParamsAdamW, VarBuilder, VarMap, loss};
-//! use fused_moe::candle_0_11::{AdamW, MoeLayer, RouterOptions, State, Weights};
-//! use fused_moe::{layer::LayerConfig, shard::ExpertMap};
-//!
-//! let (hidden, inner, experts, topk) = (32, 16, 8, 2);
-//! let (device, vars) = (Device::Cpu, VarMap::new());
-//! let builder = VarBuilder::from_varmap(&vars, DType::F32, &device);
-//! let weights = Weights::from_builder(experts, hidden, inner, builder.pp("mlp"))?;
-//! let config = LayerConfig::new(hidden, topk, ExpertMap::blocks(experts, 1)?);
-//! let layer = MoeLayer::new(config, weights, RouterOptions::softmax().normalized())?;
-//! let mut optimizer = AdamW::new(vars.all_vars(), ParamsAdamW::default())?.max_norm(1.0)?;
-//!
-//! let x = Tensor::randn(0f32, 1.0, (4, 16, hidden), &device)?;
-//! for _ in 0..3 {
-//!     optimizer.backward_step(&loss::mse(&layer.forward(&x)?, &x)?)?;
-//! }
-//!
-//! # let temporary = tempfile::tempdir()?;
-//! # let folder = temporary.path();
-//! let state = State::new(&vars).optimizer(&optimizer);
-//! state.save(folder)?;
-//! state.load(folder)?;
-//! assert_eq!(optimizer.report()?.steps, 3);
-//! # Ok::<(), candle_core::Error>(())
-//! ```
+//! `candle` serves the CPU, and `candle-cuda` adds GPUs. `docs/candle.md` has examples.
 //!
 //! | For | See |
 //! |---|---|
@@ -38,7 +10,7 @@
 //! | A block of your own | [`ops`] |
 //! | Training | [`AdamW`], and [`backward`] |
 //! | Saving and loading | [`State`], and [`var_builder`] for frozen weights |
-//! | Expert parallelism | [`Ranks`] |
+//! | Expert and data parallelism | [`Ranks`] |
 //! | Any other op of this crate | [`context`], [`borrow`] and [`borrow_mut`] |
 //!
 //! - Activations and weights are f32 or bf16. All axes of a tensor but the last count its rows.
@@ -54,16 +26,16 @@
 mod adamw;
 mod autograd;
 mod backward;
-mod balance;
 mod device;
 mod layer;
 mod memory;
 pub mod ops;
 mod ranks;
-mod shares;
 mod state;
 mod storage;
 mod weights;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use adamw::AdamW;
 pub use backward::backward;
@@ -75,22 +47,21 @@ pub use ranks::Ranks;
 pub use state::{State, var_builder};
 pub use weights::Weights;
 
-impl From<crate::Error> for candle_core::Error {
-    fn from(error: crate::Error) -> Self {
-        Self::WrappedContext { wrapped: Box::new(error), context: "in fused-moe".into() }
-    }
+/// Nothing here is left half changed under a lock, so a panic elsewhere does not matter.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// An [`Argument`](crate::ErrorKind::Argument) error, as candle's.
-fn refusal(message: String) -> candle_core::Error {
+fn argument_error(message: String) -> candle_core::Error {
     crate::Error::new(crate::ErrorKind::Argument, message).into()
 }
 
-/// Returns a [`refusal`] with a formatted message unless the condition holds.
+/// Returns an [`argument_error`] with a formatted message unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err($crate::candle_0_11::refusal(format!($($message)+)));
+            return Err($crate::candle_0_11::argument_error(format!($($message)+)));
         }
     };
 }

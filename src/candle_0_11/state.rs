@@ -1,40 +1,41 @@
 //! A `VarMap` and its optimizer as a state dict, and a checkpoint as a `VarBuilder`.
 
-use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::cell::RefCell;
 use std::path::Path;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 
-use super::memory::{Output, write};
-use super::{AdamW, Ranks, borrow, context, ensure, refusal};
-use crate::Context;
+use super::memory::{Output, tensor_id, write};
+use super::{AdamW, Borrowed, Ranks, argument_error, borrow, context, ensure, lock};
 use crate::checkpoint::{
     self, Checkpoint, LoadOptions, LoadReport, SaveOptions, SaveReport, Series,
 };
 use crate::comm::Communicator;
-use crate::comm::messages::agree;
-use crate::device::lock;
-use crate::optim::keys;
-use crate::shard::entry::Entry;
-use crate::shard::{Share, StateDict, reshard};
-use crate::tensor::Region;
+use crate::interop::Variables;
+use crate::shard::{Share, StateDict};
+use crate::{Context, Dyn, ViewMut};
 
-/// Sorted by name. A tied variable is there once for each.
-fn all_names(variables: &VarMap) -> Vec<(String, Var)> {
-    let mut named = Vec::from_iter(lock(variables.data()).clone());
-    named.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-    named
+pub(super) fn variables_of(map: &VarMap) -> Variables<Var> {
+    Variables::new(lock(map.data()).clone(), |variable| tensor_id(variable))
 }
 
-/// Each variable once, under the first of its names.
-pub(super) fn named_variables(variables: &VarMap) -> Vec<(String, Var)> {
-    let mut named = all_names(variables);
-    let mut seen = HashSet::new();
-    named.retain(|(_, variable)| seen.insert(variable.id()));
-    named
+pub(super) fn write_variables<R>(
+    variables: &[Var],
+    work: impl FnOnce(Vec<ViewMut<'_, Dyn>>) -> Result<R>,
+) -> Result<R> {
+    write(&Vec::from_iter(variables.iter().map(Var::as_tensor)), work)
+}
+
+/// Runs work that takes locks, unless this thread holds those of a state and would never return.
+pub(super) fn exclusively<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
+    thread_local!(static BUSY: RefCell<()> = const { RefCell::new(()) });
+    BUSY.with(|busy| {
+        let _guard =
+            busy.try_borrow_mut().map_err(|_| argument_error("a state is lent already".into()))?;
+        work()
+    })
 }
 
 /// The variables of a `VarMap`, with or without their optimizer, as a [checkpoint](crate::checkpoint)
@@ -50,78 +51,6 @@ pub struct State<'a> {
     ranks: Ranks,
     variables: &'a VarMap,
     optimizer: Option<&'a AdamW>,
-}
-
-/// The tensors to lock, and the entries that lie in them.
-#[derive(Default)]
-struct Listing {
-    tensors: Vec<Tensor>,
-    /// For each tensor: the key and the share of each of its equal runs.
-    entries: Vec<Vec<(String, Share)>>,
-    /// A key, and another name for it.
-    ties: Vec<[String; 2]>,
-}
-
-impl Listing {
-    fn add(&mut self, tensor: &Tensor, keys: impl IntoIterator<Item = String>, share: &Share) {
-        self.tensors.push(tensor.clone());
-        self.entries.push(keys.into_iter().map(|key| (key, share.clone())).collect());
-    }
-
-    /// `regions` are those of the tensors, and stay locked until this returns.
-    fn with_state<R>(
-        &self,
-        ranks: &Ranks,
-        (regions, writable): (&[Region], bool),
-        work: impl FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>,
-    ) -> Result<R> {
-        let gpu = self.tensors.iter().map(Tensor::device).find(|device| !device.is_cpu());
-        let (ctx, mut state) = (context(gpu.unwrap_or(&Device::Cpu))?, StateDict::new());
-        for (region, entries) in regions.iter().zip(&self.entries) {
-            let (len, row) = (region.len() / entries.len(), region.reshape([1, region.len()])?);
-            for (at, (key, share)) in entries.iter().cloned().enumerate() {
-                let run = row.slice_cols(at * len..(at + 1) * len)?;
-                state.entries.push(Entry::new(key, share, run, writable)?);
-            }
-        }
-        self.ties.iter().try_for_each(|[key, alias]| state.tie(key, alias))?;
-        ranks.with_comm(|comm| Ok(work(&ctx, comm, &mut state)?))
-    }
-
-    fn lend<R>(
-        &self,
-        ranks: &Ranks,
-        work: impl FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>,
-    ) -> Result<R> {
-        let _lending = Lending::begin();
-        write(&Vec::from_iter(&self.tensors), |regions| {
-            self.with_state(ranks, (regions, true), work)
-        })
-    }
-}
-
-thread_local! {
-    static LENDING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether this thread holds the locks of a state, so that touching its tensors would never return.
-pub(super) fn is_lending() -> bool {
-    LENDING.get()
-}
-
-struct Lending;
-
-impl Lending {
-    fn begin() -> Self {
-        LENDING.set(true);
-        Self
-    }
-}
-
-impl Drop for Lending {
-    fn drop(&mut self) {
-        LENDING.set(false);
-    }
 }
 
 impl<'a> State<'a> {
@@ -148,33 +77,18 @@ impl<'a> State<'a> {
         })
     }
 
-    /// Locks for reading let other threads compute with the weights meanwhile.
-    fn read<R>(
-        &self,
-        work: impl FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>,
-    ) -> Result<R> {
-        let listing = self.list_intact()?;
-        let borrowed = self
-            .ranks
-            .together(|| listing.tensors.iter().map(borrow).collect::<Result<Vec<_>>>())?;
-        let regions = Vec::from_iter(borrowed.iter().map(|tensor| tensor.untyped().region));
-        listing.with_state(&self.ranks, (&regions, false), work)
-    }
-
     /// Loads a checkpoint that has these very keys, shapes and types. See [`Checkpoint::load`].
     pub fn load(&self, path: impl AsRef<Path>) -> Result<LoadReport> {
-        let checkpoint = self.ranks.with_comm(|comm| Ok(agree(comm, Checkpoint::open(path))?))?;
+        let checkpoint = self.ranks.job.agree(Checkpoint::open(path))?;
         self.load_from(&checkpoint, &LoadOptions::default())
     }
 
     /// Loads with options, such as a subset of a published model, with casts and rules.
     pub fn load_from(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<LoadReport> {
-        let listing = self.ranks.together(|| self.list())?;
-        let report = listing
-            .lend(&self.ranks, |ctx, comm, state| checkpoint.load(ctx, comm, state, options))?;
-        let is_whole = !options.dry_run && report.untouched().is_empty();
+        let report = self.write(|ctx, comm, state| checkpoint.load(ctx, comm, state, options))?;
+        let is_whole = !options.is_dry_run() && report.untouched().is_empty();
         if let Some(optimizer) = self.optimizer.filter(|_| is_whole) {
-            optimizer.set_intact();
+            optimizer.core().set_loaded();
         }
         Ok(report)
     }
@@ -186,7 +100,7 @@ impl<'a> State<'a> {
 
     /// Loads the latest step of a series and gives its number, unless it has none yet.
     pub fn resume(&self, series: &Series) -> Result<Option<u64>> {
-        let latest = self.ranks.with_comm(|comm| Ok(agree(comm, series.latest())?))?;
+        let latest = self.ranks.job.agree(series.latest())?;
         let load =
             |(step, checkpoint)| self.load_from(&checkpoint, &LoadOptions::default()).map(|_| step);
         latest.map(load).transpose()
@@ -195,97 +109,58 @@ impl<'a> State<'a> {
     /// Lends the state to any other call, such as a save with values or in the background. For the
     /// last wait of that, [`Ranks::with_comm`] gives the communicator. The tensors are
     /// locked meanwhile, as in a load, so neither `work` nor another thread may give them to candle.
-    ///
-    /// ```
-    /// # use candle_core::{DType, Device};
-    /// # use candle_nn::{Init, VarMap};
-    /// use fused_moe::{candle_0_11::State, checkpoint::Series};
-    ///
-    /// # let (vars, temporary) = (VarMap::new(), tempfile::tempdir()?);
-    /// # vars.get(4, "norm.weight", Init::Const(1.0), DType::F32, &Device::Cpu)?;
-    /// # let folder = temporary.path();
-    /// let mut series = Series::new(folder).keep_last(3);
-    /// State::new(&vars).lend(|ctx, comm, state| {
-    ///     state.set_value("epoch", 2)?;
-    ///     series.save(ctx, comm, state, 1000)
-    /// })?;
-    ///
-    /// if let Some((step, checkpoint)) = series.latest()? {
-    ///     State::new(&vars).load_from(&checkpoint, &Default::default())?;
-    ///     assert_eq!((step, checkpoint.value("epoch")?), (1000, &2.into()));
-    /// }
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
     pub fn lend<R>(
         &self,
         work: impl FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>,
     ) -> Result<R> {
-        self.list_intact()?.lend(&self.ranks, work)
+        exclusively(|| Ok(self.optimizer.map_or(Ok(()), |own| own.core().expect_intact())?))?;
+        self.write(work)
     }
 
-    fn list_intact(&self) -> Result<Listing> {
-        self.ranks.together(|| {
-            self.optimizer.map_or(Ok(()), AdamW::expect_intact)?;
-            self.list()
+    /// Locks for reading let other threads compute with the weights meanwhile.
+    fn read<R>(&self, work: impl StateWork<R>) -> Result<R> {
+        exclusively(|| {
+            let all = variables_of(self.variables);
+            let core = self.optimizer.map(AdamW::core);
+            let borrowed = all.list().iter().map(|variable| borrow(variable));
+            let borrowed =
+                self.ranks.job.abort_on_error(|| borrowed.collect::<Result<Vec<_>>>())?;
+            let data = borrowed.iter().map(Borrowed::untyped).collect();
+            self.run(&all, all.state(&self.ranks.job, data, core.as_deref())?, work)
         })
     }
 
-    fn list(&self) -> Result<Listing> {
-        ensure!(!is_lending(), "a state is lent already");
-        let mut listing = Listing::default();
-        let mut known = HashMap::<_, (String, Share)>::new();
-        for (name, variable) in all_names(self.variables) {
-            if let Some((first, _)) = known.get(&variable.id()) {
-                listing.ties.push([first.clone(), name]);
-                continue;
-            }
-            self.ranks.shares().expect_own(&variable, "`State::on_ranks`")?;
-            self.ranks.shares().expect_declared_expert(&name, &variable)?;
-            let share = self.ranks.shares().get(&variable)?;
-            let share = share.map_or_else(|| Share::whole(variable.dims()), Ok)?;
-            listing.add(&variable, [name.clone()], &share);
-            known.insert(variable.id(), (name, share));
-        }
-        let Some(optimizer) = self.optimizer else { return Ok(listing) };
-        let one = Share::whole([1])?;
-        for slot in &optimizer.slots {
-            let (name, share) = known.get(&slot.variable.id()).ok_or_else(|| {
-                let shape = slot.variable.dims();
-                refusal(format!(
-                    "the optimizer has a variable of shape {shape:?} that the map has not"
-                ))
-            })?;
-            let key = |suffix| format!("{name}{suffix}");
-            let moments = keys::MOMENTS.into_iter().zip(&slot.moments);
-            for (suffix, tensor) in
-                moments.chain(slot.master.iter().map(|master| (keys::MASTER, master)))
-            {
-                listing.add(tensor, [key(suffix)], share);
-            }
-            listing.add(&slot.powers, keys::POWERS.map(key), &one);
-        }
-        if let Some(progress) = &optimizer.progress {
-            listing.add(&progress.steps, [keys::STEPS.to_owned()], &one);
-        }
-        Ok(listing)
-    }
-
-    /// Gives every copy the values of rank 0's.
-    pub(super) fn broadcast(&self) -> Result<()> {
-        let mut copies = Listing::default();
-        for (name, variable) in named_variables(self.variables) {
-            self.ranks.shares().expect_own(&variable, "`AdamW::on_ranks`")?;
-            self.ranks.shares().expect_declared_expert(&name, &variable)?;
-            if self.ranks.shares().get(&variable)?.is_none() {
-                self.ranks.shares().set(&variable, None)?;
-                copies.add(&variable, [name], &Share::whole(variable.dims())?);
-            }
-        }
-        copies.lend(&self.ranks, |ctx, comm, state| match comm.rank() {
-            0 => reshard(ctx, comm, state, &mut StateDict::new()),
-            _ => reshard(ctx, comm, &StateDict::new(), state),
+    fn write<R>(&self, work: impl StateWork<R>) -> Result<R> {
+        exclusively(|| {
+            let all = variables_of(self.variables);
+            let mut core = self.optimizer.map(AdamW::core);
+            write_variables(all.list(), |data| {
+                self.run(&all, all.state_mut(&self.ranks.job, data, core.as_deref_mut())?, work)
+            })
         })
     }
+
+    fn run<R>(
+        &self,
+        all: &Variables<Var>,
+        mut state: StateDict<'_>,
+        work: impl StateWork<R>,
+    ) -> Result<R> {
+        let gpu = all.list().iter().map(|own| own.device()).find(|device| !device.is_cpu());
+        let ctx = context(gpu.unwrap_or(&Device::Cpu))?;
+        self.ranks.with_comm(|comm| Ok(work(&ctx, comm, &mut state)?))
+    }
+}
+
+/// What is done with a state dict.
+trait StateWork<R>:
+    FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>
+{
+}
+
+impl<R, F> StateWork<R> for F where
+    F: FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>
+{
 }
 
 impl std::fmt::Debug for State<'_> {
@@ -311,7 +186,8 @@ impl SimpleBackend for Stored {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        let (stored, wanted) = (self.0.tensor(key)?.shape(), shape.dims());
+        let stored = self.0.tensor(key)?.shape();
+        let wanted = shape.dims();
         ensure!(
             stored == wanted,
             "{key:?} is stored with shape {stored:?}, but {wanted:?} is wanted"

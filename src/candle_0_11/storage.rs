@@ -1,13 +1,12 @@
 //! The addresses of candle's storage, and new storage. All else is the same on both devices.
 
+use std::ptr::slice_from_raw_parts_mut;
+
 use candle_core::{CpuStorage, CudaStorage, DType, Device, Result, Shape, Storage};
 
+use super::argument_error;
 use super::device::unsupported;
-use super::refusal;
-use crate::device::operand_vec;
-
-/// The start of a storage, and its bytes.
-pub(super) type Span = (*mut u8, usize);
+use crate::interop::zeroed_vec;
 
 /// Evaluates `$body` with `$data` as the typed vector or slice in `$storage`.
 macro_rules! with_data {
@@ -17,40 +16,36 @@ macro_rules! with_data {
     ($Storage:ident, $storage:expr, $data:ident => $body:expr; $($variant:ident)*) => {
         match $storage {
             $($Storage::$variant($data) => $body,)*
-            _ => Err(refusal("fused-moe does not take candle's packed types".into())),
+            _ => Err(argument_error("fused-moe does not take candle's packed types".into())),
         }
     };
 }
 
 pub(super) fn element_type(dtype: DType) -> Result<crate::DType> {
-    Ok(match dtype {
-        DType::U8 => crate::DType::U8,
-        DType::U32 => crate::DType::U32,
-        DType::I16 => crate::DType::I16,
-        DType::I32 => crate::DType::I32,
-        DType::I64 => crate::DType::I64,
-        DType::BF16 => crate::DType::BF16,
-        DType::F16 => crate::DType::F16,
-        DType::F32 => crate::DType::F32,
-        DType::F64 => crate::DType::F64,
-        DType::F8E4M3 => crate::DType::F8E4M3,
-        _ => return Err(refusal(format!("fused-moe does not take {dtype:?} tensors"))),
-    })
+    macro_rules! namesakes {
+        ($($variant:ident)*) => {
+            match dtype {
+                $(DType::$variant => Ok(crate::DType::$variant),)*
+                _ => Err(argument_error(format!("fused-moe does not take {dtype:?} tensors"))),
+            }
+        };
+    }
+    namesakes!(U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3)
 }
 
 /// For reading. On a GPU it also tells cudarc of the reads enqueued so far, so a borrow calls it
 /// when it begins and when it ends.
-pub(super) fn readable(storage: &Storage) -> Result<Span> {
+pub(super) fn readable(storage: &Storage) -> Result<*mut [u8]> {
     match storage {
         Storage::Cpu(host) => {
-            with_data!(CpuStorage, host, data => Ok((data.as_ptr().cast_mut().cast(), size_of_val(&data[..]))))
+            with_data!(CpuStorage, host, data => Ok(slice_from_raw_parts_mut(data.as_ptr().cast_mut().cast(), size_of_val(&data[..]))))
         }
         #[cfg(feature = "candle-cuda")]
         Storage::Cuda(gpu) => {
             use candle_core::cuda_backend::CudaStorageSlice;
             use cudarc::driver::DevicePtr;
             let stream = gpu.device.cuda_stream();
-            with_data!(CudaStorageSlice, &gpu.slice, data => Ok((pointer(data.device_ptr(&stream).0), data.num_bytes())))
+            with_data!(CudaStorageSlice, &gpu.slice, data => Ok(on_gpu(data.device_ptr(&stream).0, data.num_bytes())))
         }
         _ => Err(unsupported(&storage.device())),
     }
@@ -58,10 +53,10 @@ pub(super) fn readable(storage: &Storage) -> Result<Span> {
 
 pub(super) fn write_host<R>(
     storage: &mut CpuStorage,
-    work: impl FnOnce(Span) -> Result<R>,
+    work: impl FnOnce(*mut [u8]) -> Result<R>,
 ) -> Result<R> {
     work(
-        with_data!(CpuStorage, storage, data => Ok((data.as_mut_ptr().cast(), size_of_val(&data[..]))))?,
+        with_data!(CpuStorage, storage, data => Ok(slice_from_raw_parts_mut(data.as_mut_ptr().cast(), size_of_val(&data[..]))))?,
     )
 }
 
@@ -69,31 +64,31 @@ pub(super) fn write_host<R>(
 #[cfg(feature = "candle-cuda")]
 pub(super) fn write_gpu<R>(
     storage: &mut CudaStorage,
-    work: impl FnOnce(Span) -> Result<R>,
+    work: impl FnOnce(*mut [u8]) -> Result<R>,
 ) -> Result<R> {
     use candle_core::cuda_backend::CudaStorageSlice;
     use cudarc::driver::DevicePtrMut;
     let stream = storage.device.cuda_stream();
     let (len, (address, _tracking)) = with_data!(CudaStorageSlice, &mut storage.slice, data => Ok((data.num_bytes(), data.device_ptr_mut(&stream))))?;
-    work((pointer(address), len))
+    work(on_gpu(address, len))
 }
 
 #[cfg(not(feature = "candle-cuda"))]
 pub(super) fn write_gpu<R>(
     storage: &mut CudaStorage,
-    _: impl FnOnce(Span) -> Result<R>,
+    _: impl FnOnce(*mut [u8]) -> Result<R>,
 ) -> Result<R> {
     use candle_core::backend::BackendStorage;
     Err(unsupported(&Device::Cuda(storage.device().clone())))
 }
 
 #[cfg(feature = "candle-cuda")]
-fn pointer(address: cudarc::driver::sys::CUdeviceptr) -> *mut u8 {
-    std::ptr::without_provenance_mut(address as usize)
+fn on_gpu(address: cudarc::driver::sys::CUdeviceptr, bytes: usize) -> *mut [u8] {
+    slice_from_raw_parts_mut(std::ptr::without_provenance_mut(address as usize), bytes)
 }
 
 /// Like [`readable`], for writing.
-pub(super) fn writable(storage: &mut Storage) -> Result<Span> {
+pub(super) fn writable(storage: &mut Storage) -> Result<*mut [u8]> {
     match storage {
         Storage::Cpu(host) => write_host(host, Ok),
         Storage::Cuda(gpu) => write_gpu(gpu, Ok),
@@ -104,12 +99,13 @@ pub(super) fn writable(storage: &mut Storage) -> Result<Span> {
 /// Zeros on the CPU, where fresh pages cost no more than that. On a GPU it may hold anything.
 pub(super) fn allocate(device: &Device, dtype: DType, shape: &Shape) -> Result<Storage> {
     let len = shape.dims().iter().try_fold(1usize, |len, &size| len.checked_mul(size));
-    let len = len.ok_or_else(|| refusal(format!("{shape:?} is more than memory can address")))?;
+    let len =
+        len.ok_or_else(|| argument_error(format!("{shape:?} is more than memory can address")))?;
     macro_rules! on_host {
         ($($variant:ident)*) => {
             match dtype {
-                $(DType::$variant => Ok(Storage::Cpu(CpuStorage::$variant(operand_vec(len)?))),)*
-                _ => Err(refusal(format!("fused-moe does not make {dtype:?} tensors"))),
+                $(DType::$variant => Ok(Storage::Cpu(CpuStorage::$variant(zeroed_vec(len)?))),)*
+                _ => Err(argument_error(format!("fused-moe does not make {dtype:?} tensors"))),
             }
         };
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::error::ensure;
 use crate::{Context, Result, View, ViewMut};
 
-pub(super) struct Call<'a> {
+pub(super) struct Collective<'a> {
     pub name: &'static str,
     pub send: View<'a, u8>,
     /// The rows of `send` that go to each rank.
@@ -15,7 +15,7 @@ pub(super) struct Call<'a> {
     pub received: Vec<Range<usize>>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> Collective<'a> {
     pub const ALL_GATHER: &'static str = "all_gather";
     pub const ALL_TO_ALL: &'static str = "all_to_all";
 
@@ -23,8 +23,10 @@ impl<'a> Call<'a> {
     pub fn new(
         ctx: &Context,
         ranks: usize,
-        (send, send_rows): (View<'a, u8>, Option<&[usize]>),
-        (recv, recv_rows): (ViewMut<'a, u8>, &[usize]),
+        send: View<'a, u8>,
+        send_rows: Option<&[usize]>,
+        recv: ViewMut<'a, u8>,
+        recv_rows: &[usize],
     ) -> Result<Self> {
         let name = if send_rows.is_some() { Self::ALL_TO_ALL } else { Self::ALL_GATHER };
         let sent = match send_rows {

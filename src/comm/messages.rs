@@ -4,7 +4,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Communicator;
+use super::{Communicator, abort_on_error};
 use crate::device::zeroed_vec;
 use crate::{Context, Error, ErrorKind, Result, View, ViewMut};
 
@@ -27,12 +27,15 @@ fn decode<T: DeserializeOwned>(bytes: &[u8], lens: &[usize]) -> Result<Vec<T>> {
 /// Sends `counts[r]` bytes to rank r, or with no counts all bytes to every rank.
 fn exchange(
     comm: &mut dyn Communicator,
-    (send, counts): (&[u8], Option<&[usize]>),
+    send: &[u8],
+    counts: Option<&[usize]>,
     lens: &[usize],
 ) -> Result<Vec<u8>> {
-    let (ctx, total) = (Context::cpu(), lens.iter().fold(0usize, |a, &b| a.saturating_add(b)));
-    let mut bytes = zeroed_vec(total).inspect_err(|error| comm.abort(error))?;
-    let (send, recv) = (View::new(send, [send.len(), 1])?, ViewMut::new(&mut bytes, [total, 1])?);
+    let ctx = Context::cpu();
+    let total = lens.iter().fold(0usize, |a, &b| a.saturating_add(b));
+    let mut bytes = abort_on_error(comm, |_| zeroed_vec(total))?;
+    let send = View::new(send, [send.len(), 1])?;
+    let recv = ViewMut::new(&mut bytes, [total, 1])?;
     match counts {
         Some(counts) => comm.all_to_all(&ctx, send, counts, recv, lens)?,
         None => comm.all_gather(&ctx, send, recv, lens)?,
@@ -53,9 +56,9 @@ fn transfer<T: DeserializeOwned>(
         .iter()
         .flat_map(|&n| (n as u64).to_le_bytes())
         .collect::<Vec<_>>();
-    let lens = exchange(comm, (&own, counts.and(Some(&words))), &words)?;
+    let lens = exchange(comm, &own, counts.and(Some(&words)), &words)?;
     let lens: Vec<_> = lens.as_chunks().0.iter().map(|&n| u64::from_le_bytes(n) as usize).collect();
-    decode(&exchange(comm, (send, counts), &lens)?, &lens)
+    decode(&exchange(comm, send, counts, &lens)?, &lens)
 }
 
 /// Waits for the device. The communicator goes first, as only it can notice a lost peer.

@@ -6,7 +6,7 @@
 //! | `MpiComm` | `mpi` | processes started by `mpirun` |
 //! | `NcclComm` | `nccl` | GPUs, each driven by a rank of another communicator |
 //!
-//! All three can [`Split`] into smaller groups.
+//! All three can [`Split`] into smaller groups. [`all_reduce`] and [`broadcast`] work over any of them.
 
 mod call;
 #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
@@ -32,6 +32,7 @@ pub use threads::ThreadComm;
 use std::any::Any;
 use std::fmt::Display;
 
+pub use crate::collectives::{all_reduce, broadcast};
 use crate::{Context, Error, ErrorKind, Result, View, ViewMut};
 
 fn comm_error(message: impl Into<String>) -> Error {
@@ -42,15 +43,15 @@ fn comm_error(message: impl Into<String>) -> Error {
 ///
 /// All ranks make the same calls in the same order. Buffers are in the context's memory, have no
 /// gaps between rows, and have the same width on every rank. Counts are numbers of rows, one per
-/// rank, and may be zero; a plain string of bytes is a matrix of one column. Parts lie back to back
+/// rank, and may be zero; a plain string of bytes is a matrix of one column. PeerBuffers lie back to back
 /// in the order of the ranks.
 ///
 /// The context may differ from call to call. An implementation that cannot reach its memory, such as
 /// NCCL given a CPU context, stages the data itself.
 ///
 /// On CUDA a call is ordered on the context's [stream](Context::raw_stream), and may return before
-/// the data has arrived. There is no reduction: an all-to-all and a local sum in rank order gives
-/// the same bits on every network.
+/// the data has arrived. The trait has no reduction: [`all_reduce`] is an all-to-all and a local sum
+/// in rank order, which gives the same bits on every network.
 pub trait Communicator {
     /// This rank's number, below [`ranks`](Self::ranks).
     fn rank(&self) -> usize;

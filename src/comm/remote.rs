@@ -7,13 +7,13 @@ use std::rc::Rc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::call::Call;
+use super::call::Collective;
 use super::comm_error;
 use crate::{Context, Error, Result, View, ViewMut};
 
 /// This rank's connection to all the others.
 pub(super) trait Link {
-    fn exchange(&mut self, ctx: &Context, parts: Parts<'_>, timeout: Duration) -> Result<()>;
+    fn exchange(&mut self, ctx: &Context, parts: PeerBuffers<'_>, timeout: Duration) -> Result<()>;
 
     fn wait(&mut self, _timeout: Duration) -> Result<()> {
         Ok(())
@@ -27,7 +27,7 @@ pub(super) trait Link {
 
 /// One rank's view of a group.
 #[derive(Debug)]
-pub(super) struct Group<L> {
+pub(super) struct ProcessGroup<L> {
     pub rank: usize,
     /// Each rank's number on the link, which is the one that messages give.
     pub members: Vec<usize>,
@@ -35,7 +35,7 @@ pub(super) struct Group<L> {
     link: Rc<RefCell<L>>,
 }
 
-impl<L: Link> Group<L> {
+impl<L: Link> ProcessGroup<L> {
     pub fn whole(rank: usize, ranks: usize, link: L, timeout: Duration) -> Self {
         Self { rank, members: (0..ranks).collect(), timeout, link: Rc::new(RefCell::new(link)) }
     }
@@ -44,15 +44,15 @@ impl<L: Link> Group<L> {
         self.link.clone()
     }
 
-    pub fn subgroup(&self, (rank, chosen): (usize, Vec<usize>)) -> Self {
+    pub fn subgroup(&self, rank: usize, chosen: Vec<usize>) -> Self {
         let members = chosen.into_iter().map(|rank| self.members[rank]).collect();
         Self { rank, members, timeout: self.timeout, link: self.link() }
     }
 
-    pub fn exchange(&self, ctx: &Context, call: Result<Call<'_>>) -> Result<()> {
+    pub fn exchange(&self, ctx: &Context, call: Result<Collective<'_>>) -> Result<()> {
         let call = call.inspect_err(|error| self.abort(error))?;
         self.on_link(call.name, |link| {
-            link.exchange(ctx, Parts::new(call, self.rank, &self.members)?, self.timeout)
+            link.exchange(ctx, PeerBuffers::new(call, self.rank, &self.members)?, self.timeout)
         })
     }
 
@@ -71,11 +71,11 @@ impl<L: Link> Group<L> {
     }
 }
 
-/// Implements the public traits for a type that wraps a [`Group`].
+/// Implements the public traits for a type that wraps a [`ProcessGroup`].
 macro_rules! forward_to_group {
     ($Comm:ident) => {
         const _: () = {
-            use $crate::comm::call::Call;
+            use $crate::comm::call::Collective;
             use $crate::comm::{Communicator, Split, split};
             use $crate::{Context, Error, Result, View, ViewMut};
 
@@ -95,7 +95,7 @@ macro_rules! forward_to_group {
                     recv: ViewMut<'_, u8>,
                     recv_rows: &[usize],
                 ) -> Result<()> {
-                    let call = Call::new(ctx, self.ranks(), (send, None), (recv, recv_rows));
+                    let call = Collective::new(ctx, self.ranks(), send, None, recv, recv_rows);
                     self.0.exchange(ctx, call)
                 }
 
@@ -107,8 +107,9 @@ macro_rules! forward_to_group {
                     recv: ViewMut<'_, u8>,
                     recv_rows: &[usize],
                 ) -> Result<()> {
-                    let (send, recv) = ((send, Some(send_rows)), (recv, recv_rows));
-                    self.0.exchange(ctx, Call::new(ctx, self.ranks(), send, recv))
+                    let call =
+                        Collective::new(ctx, self.ranks(), send, Some(send_rows), recv, recv_rows);
+                    self.0.exchange(ctx, call)
                 }
 
                 fn wait(&mut self, _ctx: &Context) -> Result<()> {
@@ -122,8 +123,8 @@ macro_rules! forward_to_group {
 
             impl Split for $Comm {
                 fn split(&mut self, color: usize, key: usize) -> Result<Self> {
-                    let chosen = split::choose(self, color, key)?;
-                    Ok(Self(self.0.subgroup(chosen)))
+                    let (rank, chosen) = split::choose(self, color, key)?;
+                    Ok(Self(self.0.subgroup(rank, chosen)))
                 }
             }
         };
@@ -137,13 +138,13 @@ pub(super) struct Peer {
     pub rank: usize,
     pub sent: Range<usize>,
     pub received: Range<usize>,
-    pub terms: Terms,
+    pub header: CallHeader,
 }
 
 /// What one rank takes a call with a peer to be.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(super) struct Terms {
+pub(super) struct CallHeader {
     gathers: u64,
     /// A hash of the group's members.
     group: u64,
@@ -152,56 +153,60 @@ pub(super) struct Terms {
     rows_expected: u64,
 }
 
-impl Terms {
+impl CallHeader {
     fn call(&self) -> &'static str {
-        if self.gathers == 0 { Call::ALL_TO_ALL } else { Call::ALL_GATHER }
+        if self.gathers == 0 { Collective::ALL_TO_ALL } else { Collective::ALL_GATHER }
     }
 }
 
 /// A call's buffers as single rows of bytes, and the ranges in them of every rank but this one.
-pub(super) struct Parts<'a> {
+pub(super) struct PeerBuffers<'a> {
     pub send: View<'a, u8>,
     pub recv: ViewMut<'a, u8>,
     pub own: Peer,
     pub peers: Vec<Peer>,
 }
 
-impl<'a> Parts<'a> {
-    fn new(call: Call<'a>, rank: usize, members: &[usize]) -> Result<Self> {
+impl<'a> PeerBuffers<'a> {
+    fn new(call: Collective<'a>, rank: usize, members: &[usize]) -> Result<Self> {
         let mix = |hash: u64, &rank: &usize| (hash ^ rank as u64).wrapping_mul(0x100_0000_01b3);
-        let (group, cols) = (members.iter().fold(u64::MAX, mix), call.send.cols());
-        let gathers = u64::from(call.name == Call::ALL_GATHER);
+        let group = members.iter().fold(u64::MAX, mix);
+        let cols = call.send.cols();
+        let gathers = u64::from(call.name == Collective::ALL_GATHER);
         let bytes = |rows: &Range<usize>| rows.start * cols..rows.end * cols;
         let peer = |((&rank, sent), received): ((_, &Range<_>), &Range<_>)| {
             let [cols, rows_sent, rows_expected] =
                 [cols, sent.len(), received.len()].map(|count| count as u64);
-            let terms = Terms { gathers, group, cols, rows_sent, rows_expected };
-            Peer { rank, sent: bytes(sent), received: bytes(received), terms }
+            let header = CallHeader { gathers, group, cols, rows_sent, rows_expected };
+            Peer { rank, sent: bytes(sent), received: bytes(received), header }
         };
         let mut peers: Vec<_> =
             members.iter().zip(&call.sent).zip(&call.received).map(peer).collect();
         let own = peers.remove(rank);
-        let (sent, received) = (call.send.rows() * cols, call.recv.rows() * cols);
-        let (send, recv) = (call.send.reshape([1, sent])?, call.recv.reshape([1, received])?);
+        let sent = call.send.rows() * cols;
+        let received = call.recv.rows() * cols;
+        let send = call.send.reshape([1, sent])?;
+        let recv = call.recv.reshape([1, received])?;
         let parts = Self { send, recv, own, peers };
-        parts.compare(&parts.own, &parts.own.terms)?;
+        parts.compare(&parts.own, &parts.own.header)?;
         Ok(parts)
     }
 
-    /// The terms for each peer, back to back.
-    pub fn terms(&self) -> Vec<u8> {
-        self.peers.iter().flat_map(|peer| bytemuck::bytes_of(&peer.terms)).copied().collect()
+    /// The header for each peer, back to back.
+    pub fn headers(&self) -> Vec<u8> {
+        self.peers.iter().flat_map(|peer| bytemuck::bytes_of(&peer.header)).copied().collect()
     }
 
-    /// Checks the terms that came from each peer.
-    pub fn check_terms(&self, theirs: &[u8]) -> Result<()> {
-        let theirs = theirs.chunks_exact(size_of::<Terms>()).map(bytemuck::pod_read_unaligned);
+    /// Checks the headers that came from each peer.
+    pub fn check_headers(&self, theirs: &[u8]) -> Result<()> {
+        let theirs = theirs.chunks_exact(size_of::<CallHeader>()).map(bytemuck::pod_read_unaligned);
         self.peers.iter().zip(theirs).try_for_each(|(peer, theirs)| self.compare(peer, &theirs))
     }
 
-    fn compare(&self, peer: &Peer, theirs: &Terms) -> Result<()> {
-        let (here, there) = ((self.own.rank, &peer.terms), (peer.rank, theirs));
-        if peer.terms.group != theirs.group {
+    fn compare(&self, peer: &Peer, theirs: &CallHeader) -> Result<()> {
+        let here = (self.own.rank, &peer.header);
+        let there = (peer.rank, theirs);
+        if peer.header.group != theirs.group {
             let ranks = [here.0, there.0];
             return Err(comm_error(format!("ranks {ranks:?} are in calls on different groups")));
         }

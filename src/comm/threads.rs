@@ -5,8 +5,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{panic, thread};
 
-use super::call::Call;
-use super::{Communicator, Split, comm_error, split};
+use super::call::Collective;
+use super::{Communicator, Split, abort_on_error, comm_error, split};
 use crate::device::lock;
 use crate::error::ensure;
 use crate::tensor::Region;
@@ -35,43 +35,44 @@ use crate::{Context, Error, Result, View, ViewMut};
 pub struct ThreadComm {
     rank: usize,
     timeout: Duration,
-    group: Arc<Group>,
+    group: Arc<ThreadGroup>,
     /// Whether another rank's failure has reached this one, here or in a group split from here.
-    let_down: Arc<AtomicBool>,
+    peer_failed: Arc<AtomicBool>,
 }
 
 #[derive(Debug)]
-struct Group {
+struct ThreadGroup {
     ranks: usize,
-    state: Mutex<State>,
+    state: Mutex<GroupState>,
     changed: Condvar,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct GroupState {
     /// What the ranks that have arrived offer in the round that has not begun yet.
-    waiting: Vec<Option<Offer>>,
+    waiting: Vec<Option<SendBuffer>>,
     /// The offers of the latest round to begin.
-    current: Arc<[Offer]>,
+    current: Arc<[SendBuffer]>,
     rounds_begun: u64,
     /// The ranks that may still read from the current offers.
     readers: usize,
     /// The first rank to fail, and what the others are told.
     failure: Option<(usize, String)>,
     /// New groups by round and color, with the number of ranks that have yet to join them.
-    forming: HashMap<(u64, usize), (Arc<Group>, usize)>,
+    forming: HashMap<(u64, usize), (Arc<ThreadGroup>, usize)>,
 }
 
-impl Group {
+impl ThreadGroup {
     fn new(ranks: usize) -> Arc<Self> {
-        let state = State { waiting: (0..ranks).map(|_| None).collect(), ..State::default() };
+        let state =
+            GroupState { waiting: (0..ranks).map(|_| None).collect(), ..GroupState::default() };
         Arc::new(Self { ranks, state: Mutex::new(state), changed: Condvar::new() })
     }
 }
 
 /// A rank's send buffer, lent to the group for one round.
 #[derive(Debug)]
-struct Offer {
+struct SendBuffer {
     call: &'static str,
     buffer: Region,
     /// The rows meant for each rank.
@@ -80,8 +81,8 @@ struct Offer {
 
 /// A round that has begun. Every rank is inside a call and stays there until all have dropped this.
 struct Round<'a> {
-    group: &'a Group,
-    offers: Arc<[Offer]>,
+    group: &'a ThreadGroup,
+    offers: Arc<[SendBuffer]>,
     number: u64,
 }
 
@@ -93,7 +94,8 @@ impl Drop for Round<'_> {
             self.group.changed.notify_all();
         }
         // No timeout here: the others only copy, and this rank's buffer must outlive that.
-        let reading = |state: &mut State| state.rounds_begun == self.number && state.readers > 0;
+        let reading =
+            |state: &mut GroupState| state.rounds_begun == self.number && state.readers > 0;
         drop(self.group.changed.wait_while(state, reading));
     }
 }
@@ -119,8 +121,10 @@ impl ThreadComm {
     }
 
     fn members(ranks: usize) -> Vec<Self> {
-        let (group, timeout) = (Group::new(ranks), Self::DEFAULT_TIMEOUT);
-        let member = |rank| Self { rank, timeout, group: group.clone(), let_down: Arc::default() };
+        let group = ThreadGroup::new(ranks);
+        let timeout = Self::DEFAULT_TIMEOUT;
+        let member =
+            |rank| Self { rank, timeout, group: group.clone(), peer_failed: Arc::default() };
         (0..ranks).map(member).collect()
     }
 
@@ -131,8 +135,9 @@ impl ThreadComm {
         work: impl Fn(&mut Self) -> Result<R, E> + Sync,
     ) -> Result<Vec<R>, E> {
         let members = Self::group(ranks)?;
-        let (group, work) = (members[0].group.clone(), &work);
-        let let_down: Vec<_> = members.iter().map(|member| member.let_down.clone()).collect();
+        let group = members[0].group.clone();
+        let work = &work;
+        let peer_failed: Vec<_> = members.iter().map(|member| member.peer_failed.clone()).collect();
         let mut results: Vec<Result<R, E>> = thread::scope(|scope| {
             let spawn = |mut comm: Self| {
                 let builder = thread::Builder::new().name(format!("rank {}", comm.rank));
@@ -147,10 +152,10 @@ impl ThreadComm {
             };
             threads.into_iter().map(join).collect()
         });
-        // A rank that is let down in a smaller group may leave this one before the culprit does.
+        // A rank that a failure reaches in a smaller group may leave this one before the culprit does.
         let first = lock(&group.state).failure.as_ref().map(|&(rank, _)| rank);
         let failed = first.into_iter().chain(0..ranks).filter(|&rank| results[rank].is_err());
-        if let Some(first) = failed.min_by_key(|&rank| let_down[rank].load(Ordering::Relaxed)) {
+        if let Some(first) = failed.min_by_key(|&rank| peer_failed[rank].load(Ordering::Relaxed)) {
             results.swap(0, first);
         }
         results.into_iter().collect()
@@ -169,8 +174,9 @@ impl ThreadComm {
     }
 
     /// Waits until every rank has made an offer. If that fails, nobody has seen this one.
-    fn begin_round(&self, offer: Offer) -> Result<Round<'_>> {
-        let (group, call) = (&*self.group, offer.call);
+    fn begin_round(&self, offer: SendBuffer) -> Result<Round<'_>> {
+        let group = &*self.group;
+        let call = offer.call;
         let mut state = lock(&group.state);
         let number = state.rounds_begun + 1;
         state.waiting[self.rank] = Some(offer);
@@ -179,14 +185,15 @@ impl ThreadComm {
             (state.rounds_begun, state.readers) = (number, group.ranks);
             group.changed.notify_all();
         }
-        let pending = |state: &mut State| state.rounds_begun < number && state.failure.is_none();
+        let pending =
+            |state: &mut GroupState| state.rounds_begun < number && state.failure.is_none();
         let (mut state, _) = (group.changed.wait_timeout_while(state, self.timeout, pending))
             .unwrap_or_else(PoisonError::into_inner);
         if state.rounds_begun == number {
             return Ok(Round { group, offers: state.current.clone(), number });
         }
         if state.failure.as_ref().is_some_and(|&(culprit, _)| culprit != self.rank) {
-            self.let_down.store(true, Ordering::Relaxed);
+            self.peer_failed.store(true, Ordering::Relaxed);
         }
         let late: Vec<_> = (0..group.ranks).filter(|&rank| state.waiting[rank].is_none()).collect();
         let timed_out =
@@ -197,11 +204,11 @@ impl ThreadComm {
     }
 
     /// Lends `send` to the group, and fills `recv` with what each rank offers to this one.
-    fn exchange(&self, ctx: &Context, call: Call<'_>) -> Result<()> {
-        let Call { name: call, send, sent: parts, mut recv, received: targets } = call;
+    fn exchange(&self, ctx: &Context, call: Collective<'_>) -> Result<()> {
+        let Collective { name: call, send, sent: parts, mut recv, received: targets } = call;
         ctx.wait()?;
 
-        let round = self.begin_round(Offer { call, buffer: send.region, parts })?;
+        let round = self.begin_round(SendBuffer { call, buffer: send.region, parts })?;
         let copied = round.offers.iter().zip(targets).enumerate().try_for_each(|(peer, (offer, target))| {
             // SAFETY: the peer lends its buffer, with all work on it done, while `round` lives.
             let buffer = unsafe { View::<u8>::wrap(offer.buffer) };
@@ -221,10 +228,6 @@ impl ThreadComm {
         // Even after an error, no copy may be in flight when the round ends.
         copied.and(ctx.wait())
     }
-
-    fn abort_on_error(&mut self, result: Result<()>) -> Result<()> {
-        result.inspect_err(|error| self.abort(error))
-    }
 }
 
 impl Communicator for ThreadComm {
@@ -243,9 +246,9 @@ impl Communicator for ThreadComm {
         recv: ViewMut<'_, u8>,
         recv_rows: &[usize],
     ) -> Result<()> {
-        let result = Call::new(ctx, self.ranks(), (send, None), (recv, recv_rows))
+        let result = Collective::new(ctx, self.ranks(), send, None, recv, recv_rows)
             .and_then(|call| self.exchange(ctx, call));
-        self.abort_on_error(result)
+        abort_on_error(self, |_| result)
     }
 
     fn all_to_all(
@@ -256,9 +259,9 @@ impl Communicator for ThreadComm {
         recv: ViewMut<'_, u8>,
         recv_rows: &[usize],
     ) -> Result<()> {
-        let result = Call::new(ctx, self.ranks(), (send, Some(send_rows)), (recv, recv_rows))
+        let result = Collective::new(ctx, self.ranks(), send, Some(send_rows), recv, recv_rows)
             .and_then(|call| self.exchange(ctx, call));
-        self.abort_on_error(result)
+        abort_on_error(self, |_| result)
     }
 
     fn abort(&mut self, cause: &Error) {
@@ -277,11 +280,11 @@ impl Split for ThreadComm {
         let name = (state.rounds_begun, color);
         let ranks = members.len();
         let (group, missing) =
-            state.forming.remove(&name).unwrap_or_else(|| (Group::new(ranks), ranks));
+            state.forming.remove(&name).unwrap_or_else(|| (ThreadGroup::new(ranks), ranks));
         if missing > 1 {
             state.forming.insert(name, (group.clone(), missing - 1));
         }
-        Ok(Self { rank, timeout: self.timeout, group, let_down: self.let_down.clone() })
+        Ok(Self { rank, timeout: self.timeout, group, peer_failed: self.peer_failed.clone() })
     }
 }
 

@@ -130,7 +130,7 @@ impl<T: Float> MoeLayer<T> {
         gradients: Gradients<'_, T, E::Partials>,
     ) -> Result<Matrix<f32>> {
         let Gradients { dout, mut dx, weights, losses } = gradients;
-        self.setup.with_peers(comm, |comm| {
+        self.setup.collective(comm, |comm| {
             let op = ctx.op("backward")?;
             let [_, hidden] = self.expect_router(op, router)?;
             op.expect("dout", dout, [saved.routing.ids.rows(), hidden])?;

@@ -3,8 +3,8 @@
 use std::cell::OnceCell;
 
 use super::Group;
-use super::counts::Span;
-use super::dispatch::Arrivals;
+use super::dispatch::DispatchState;
+use super::subbatch::SubBatch;
 use super::tokens::Tokens;
 use crate::ops::{self, Groups, PlanRows};
 use crate::{Context, F8E4M3, Float, Matrix, QuantizedView, Result, View};
@@ -52,34 +52,34 @@ pub struct RoutedBatch<'a, T> {
     pub weights: View<'a, f32>,
     /// As in [`Batch`].
     pub keep_activations: bool,
-    arrivals: &'a Arrivals<T>,
-    span: &'a Span,
+    state: &'a DispatchState<T>,
+    subbatch: &'a SubBatch,
     gathered: OnceCell<Tokens<T>>,
 }
 
 impl<'a, T: Float> RoutedBatch<'a, T> {
-    pub(super) fn new(arrivals: &'a Arrivals<T>, span: &'a Span) -> Result<Self> {
+    pub(super) fn new(state: &'a DispatchState<T>, subbatch: &'a SubBatch) -> Result<Self> {
         Ok(Self {
-            tokens: arrivals.tokens.view()?,
-            groups: span.groups(arrivals),
-            weights: arrivals.weights.view().slice_rows(span.rows.clone())?,
-            keep_activations: arrivals.setup.config.keep_activations,
-            arrivals,
-            span,
+            tokens: state.tokens.view()?,
+            groups: subbatch.groups(state),
+            weights: state.weights.view().slice_rows(subbatch.rows.clone())?,
+            keep_activations: state.setup.config.keep_activations,
+            state,
+            subbatch,
             gathered: OnceCell::new(),
         })
     }
 
     pub(super) fn alignment(&self) -> usize {
-        self.arrivals.plan.alignment()
+        self.state.plan.alignment()
     }
 
     /// The plan's rows that the groups and their padding cover, and how many they are.
     fn used_rows(&self) -> Result<(PlanRows<'a>, usize)> {
-        let plan = &self.arrivals.plan;
-        Ok(match self.span.piece {
-            Some(_) => (plan.row_range(self.span.rows.clone())?, self.span.rows.len()),
-            None => (plan.into(), self.arrivals.host_counts()?.rows),
+        let plan = &self.state.plan;
+        Ok(match self.subbatch.group {
+            Some(_) => (plan.row_range(self.subbatch.rows.clone())?, self.subbatch.rows.len()),
+            None => (plan.into(), self.state.host_counts()?.rows),
         })
     }
 
@@ -90,16 +90,16 @@ impl<'a, T: Float> RoutedBatch<'a, T> {
         let x = match self.gathered.get() {
             Some(x) => x,
             None => {
-                let x = self.arrivals.tokens.unzip(ctx, plan_rows, rows)?;
+                let x = self.state.tokens.unzip(ctx, plan_rows, rows)?;
                 self.gathered.get_or_init(|| x)
             }
         };
-        let first = self.span.rows.start;
+        let first = self.subbatch.rows.start;
         Ok(Batch {
             x: x.view()?,
             weights: self.weights.slice_rows(..rows)?,
-            row_expert: self.arrivals.plan.row_expert().slice_rows(first..first + rows)?,
-            groups: self.span.host_groups(self.arrivals)?,
+            row_expert: self.state.plan.row_expert().slice_rows(first..first + rows)?,
+            groups: self.subbatch.host_groups(self.state)?,
             keep_activations: self.keep_activations,
             device_groups: self.groups,
             alignment: self.alignment(),

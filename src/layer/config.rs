@@ -4,11 +4,11 @@ use crate::ops::MAX_TOPK;
 use crate::shard::ExpertMap;
 use crate::{Block, Context, DType, Error, ErrorKind, Matrix, Recipe, Result, Scheme};
 
-use super::traffic::gather_to_host;
+use super::all_to_all::gather_to_host;
 
 /// How activations are quantised in an FP8 layer.
 pub(super) const ACTIVATIONS: Scheme = Scheme::new(Block::B1x128, Recipe::PaddlePow2);
-/// FP8 matrix products take an expert's rows in multiples of this, and so do sub-batches.
+/// FP8 GEMMs take an expert's rows in multiples of this, and so do sub-batches.
 const FP8_ROWS: usize = 128;
 /// Keeps the sizes of rows far from overflow.
 const MAX_HIDDEN: usize = 1 << 24;
@@ -78,6 +78,7 @@ impl LayerConfig {
     ///
     /// This crate's experts then hold 2I values for every row, sub-batches or not, and save a
     /// quarter of the backward pass's arithmetic. The bits stay the same.
+    #[doc(alias("recompute"))]
     pub fn keep_activations(self) -> Self {
         Self { keep_activations: true, ..self }
     }
@@ -98,7 +99,8 @@ impl LayerConfig {
         dtype: DType,
     ) -> Result<()> {
         let Self { hidden, topk, .. } = *self;
-        let (alignment, most_topk) = (self.row_alignment(), MAX_TOPK.min(self.experts.experts()));
+        let alignment = self.row_alignment();
+        let most_topk = MAX_TOPK.min(self.experts.experts());
         ensure!(
             (1..=MAX_HIDDEN).contains(&hidden),
             "MoeLayer: `hidden` is {hidden}, expected 1 to {MAX_HIDDEN}"
@@ -119,7 +121,8 @@ impl LayerConfig {
                 );
             }
         }
-        let (ranks, rank) = (self.experts.ranks(), comm.rank());
+        let ranks = self.experts.ranks();
+        let rank = comm.rank();
         ensure!(
             ranks == comm.ranks() && rank < ranks,
             "MoeLayer: the experts are on {ranks} ranks, but the communicator is rank {rank} of {}",

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::counts::HostCounts;
-use super::tokens::{Message, Tokens};
-use super::traffic::{Traffic, all_to_all};
-use super::{BatchInput, MoeLayer, Setup};
+use super::all_to_all::{AllToAllSplits, all_to_all};
+use super::subbatch::HostCounts;
+use super::tokens::{PackedTokens, Tokens};
+use super::{BatchInput, LayerSetup, MoeLayer};
 use crate::comm::Communicator;
 use crate::ops::{self, Plan, PlanOptions, ProbsMove};
 use crate::{Context, Float, Matrix, Result, View};
@@ -13,18 +13,18 @@ use crate::{Context, Float, Matrix, Result, View};
 /// The tokens that chose this rank's experts, in order of their rank and then of their number.
 /// Made by [`MoeLayer::dispatch`].
 #[derive(Debug)]
-pub struct Dispatched<T>(pub(super) Arc<Arrivals<T>>);
+pub struct Dispatched<T>(pub(super) Arc<DispatchState<T>>);
 
 #[derive(Debug)]
-pub(super) struct Arrivals<T> {
+pub(super) struct DispatchState<T> {
     pub ctx: Context,
-    pub setup: Arc<Setup>,
+    pub setup: Arc<LayerSetup>,
     /// How many tokens this rank has itself.
-    pub own_tokens: usize,
+    pub local_tokens: usize,
     /// Whether these are the rank's own tokens on their way through the shared experts.
     pub shared: bool,
     /// `None` with a single rank, where nothing travels.
-    pub traffic: Option<Traffic>,
+    pub splits: Option<AllToAllSplits>,
     pub tokens: Tokens<T>,
     /// The tokens' slots by local expert.
     pub plan: Plan,
@@ -45,6 +45,7 @@ impl<T> Dispatched<T> {
     /// empty if the context has failed, which its next call reports. They are read only once, so in
     /// a [graph](Context::capture) they are also empty after a later replay: use
     /// [`global_expert_tokens`](Self::global_expert_tokens), which reads each replay's.
+    #[doc(alias("tokens_per_expert"))]
     pub fn expert_tokens(&self) -> &[usize] {
         self.0.host_counts().map_or(&[], |host| &host.counts)
     }
@@ -63,8 +64,8 @@ impl<T> Dispatched<T> {
         if self.0.is_captured {
             return self.0.read_counts().map_or(Vec::new(), |host| host.counts.to_vec());
         }
-        let Some(traffic) = &self.0.traffic else { return self.expert_tokens().to_vec() };
-        (0..self.0.setup.config.experts.experts()).map(|expert| traffic.total(expert)).collect()
+        let Some(splits) = &self.0.splits else { return self.expert_tokens().to_vec() };
+        (0..self.0.setup.config.experts.experts()).map(|expert| splits.total(expert)).collect()
     }
 }
 
@@ -78,6 +79,7 @@ impl<T: Float> MoeLayer<T> {
     /// It waits for the device, once, only if the host needs the counts: with several ranks, with
     /// sub-batches, or for [cuBLAS](crate::GemmBackend::Cublas). Otherwise a bad id is reported by a
     /// later call, as [`Context`] says.
+    #[doc(alias("token_permutation", "all_to_all"))]
     pub fn dispatch<'a, 'b, 'c>(
         &self,
         ctx: &Context,
@@ -88,37 +90,37 @@ impl<T: Float> MoeLayer<T> {
     ) -> Result<Dispatched<T>> {
         let (x, ids, weights) = (x.into(), ids.into(), weights.into());
         let config = &self.setup.config;
-        let arrivals = self.setup.with_peers(comm, |comm| {
+        let state = self.setup.collective(comm, |comm| {
             let op = ctx.op("dispatch")?;
             op.expect_cols("x", x, config.hidden)?;
             op.expect("ids", ids, [x.rows(), config.topk])?;
             op.expect("weights", weights, ids.shape())?;
             if comm.ranks() == 1 {
-                self.stay(ctx, comm, x, ids, weights)
+                self.dispatch_local(ctx, comm, x, ids, weights)
             } else {
-                self.travel(ctx, comm, x, ids, weights)
+                self.dispatch_all_to_all(ctx, comm, x, ids, weights)
             }
         })?;
-        Ok(Dispatched(Arc::new(arrivals)))
+        Ok(Dispatched(Arc::new(state)))
     }
 
-    fn stay(
+    fn dispatch_local(
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
         x: View<'_, T>,
         ids: View<'_, i32>,
         weights: View<'_, f32>,
-    ) -> Result<Arrivals<T>> {
+    ) -> Result<DispatchState<T>> {
         let tokens = Tokens::of(ctx, &self.setup.config, x)?;
         let (plan, weights) =
-            self.sort(ctx, ids, weights, self.setup.local_experts().len(), None)?;
-        let mut arrivals = Arrivals {
+            self.plan_local(ctx, ids, weights, self.setup.local_experts().len(), None)?;
+        let mut state = DispatchState {
             ctx: ctx.clone(),
             setup: self.setup.clone(),
-            own_tokens: x.rows(),
+            local_tokens: x.rows(),
             shared: false,
-            traffic: None,
+            splits: None,
             tokens,
             rows: plan.capacity(),
             plan,
@@ -129,52 +131,56 @@ impl<T: Float> MoeLayer<T> {
         if !ctx.fuses_gemms() || self.setup.config.subbatch_rows.is_some() {
             // The stream may hold calls of a larger group, whose loss only the communicator notices.
             comm.wait(ctx)?;
-            arrivals.rows = arrivals.host_counts()?.rows;
+            state.rows = state.host_counts()?.rows;
         }
-        Ok(arrivals)
+        Ok(state)
     }
 
-    fn travel(
+    fn dispatch_all_to_all(
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
         x: View<'_, T>,
         ids: View<'_, i32>,
         weights: View<'_, f32>,
-    ) -> Result<Arrivals<T>> {
-        let (setup, config) = (self.setup.clone(), &self.setup.config);
+    ) -> Result<DispatchState<T>> {
+        let setup = self.setup.clone();
+        let config = &self.setup.config;
         let quantized = config.fp8.then(|| Tokens::of(ctx, config, x)).transpose()?;
         let tokens = quantized.as_ref().map_or(Ok(BatchInput::Plain(x)), Tokens::view)?;
-        let traffic = Traffic::new(ctx, comm, &setup, ids)?;
+        let splits = AllToAllSplits::new(ctx, comm, &setup, ids)?;
 
-        let message_for = |rows: &[usize]| Message::scratch::<T>(ctx, config, rows.iter().sum());
-        let (mut sent, mut message) =
-            (message_for(&traffic.tokens_out)?, message_for(&traffic.tokens_in)?);
-        sent.fill(ctx, tokens, ids, weights, (&traffic.by_rank).into())?;
+        let packed_for =
+            |rows: &[usize]| PackedTokens::scratch::<T>(ctx, config, rows.iter().sum());
+        let mut sent = packed_for(&splits.send_rows)?;
+        let mut packed = packed_for(&splits.recv_rows)?;
+        sent.fill(ctx, tokens, ids, weights, (&splits.by_rank).into())?;
         all_to_all(
             ctx,
             comm,
-            (sent.bytes.view(), &traffic.tokens_out),
-            (message.bytes.view_mut(), &traffic.tokens_in),
+            sent.bytes.view(),
+            &splits.send_rows,
+            packed.bytes.view_mut(),
+            &splits.recv_rows,
         )?;
 
-        let host = HostCounts::new(config, setup.local_experts().iter().map(|&e| traffic.total(e)));
-        let mut local_ids = Matrix::scratch(ctx, message.ids()?.shape())?;
-        ops::map_experts(ctx, message.ids()?, &setup.expert_local, &mut local_ids)?;
-        let (plan, weights) = self.sort(
+        let host = HostCounts::new(config, setup.local_experts().iter().map(|&e| splits.total(e)));
+        let mut local_ids = Matrix::scratch(ctx, packed.ids()?.shape())?;
+        ops::map_experts(ctx, packed.ids()?, &setup.expert_local, &mut local_ids)?;
+        let (plan, weights) = self.plan_local(
             ctx,
             local_ids.view(),
-            message.weights()?,
+            packed.weights()?,
             host.counts.len(),
             Some(host.rows),
         )?;
-        let tokens = Tokens::Received(message);
-        Ok(Arrivals {
+        let tokens = Tokens::Received(packed);
+        Ok(DispatchState {
             ctx: ctx.clone(),
             setup,
-            own_tokens: x.rows(),
+            local_tokens: x.rows(),
             shared: false,
-            traffic: Some(traffic),
+            splits: Some(splits),
             tokens,
             plan,
             rows: host.rows,
@@ -185,7 +191,7 @@ impl<T: Float> MoeLayer<T> {
     }
 
     /// Plans slots that name local experts, and puts their weights in the order of the rows.
-    pub(super) fn sort(
+    pub(super) fn plan_local(
         &self,
         ctx: &Context,
         ids: View<'_, i32>,

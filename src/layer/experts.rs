@@ -1,12 +1,12 @@
 //! The third stage: the experts at work, all at once or a sub-batch at a time.
 
-use super::combine::Collector;
-use super::counts::Span;
-use super::dispatch::Arrivals;
+use super::combine::CombineBuffer;
+use super::dispatch::DispatchState;
+use super::subbatch::SubBatch;
 use super::{Batch, Dispatched, ExpertOutputs, RoutedBatch};
 use crate::{Context, Float, Matrix, Result, ViewMut};
 
-/// The experts of one rank. Implement it to bring your own matrix products or activation.
+/// The experts of one rank. Implement it to bring your own GEMMs or activation.
 pub trait Experts<T: Float> {
     /// What [`forward`](Self::forward) keeps of one batch. The layer's caller owns it.
     type Saved;
@@ -49,25 +49,29 @@ impl<T: Float> Dispatched<T> {
         experts: &E,
     ) -> Result<(ExpertOutputs<T>, Vec<E::Saved>)> {
         self.0.expect_experts("run_experts", "experts", experts.count())?;
-        let mut collector = Collector::new(ctx, &self.0)?;
-        let saved = self.0.run(ctx, experts, |span, y| collector.take(ctx, span, y))?;
-        Ok((collector.finish(), saved))
+        let mut buffer = CombineBuffer::new(ctx, &self.0)?;
+        let saved = self.0.run(ctx, experts, |subbatch, y| buffer.take(ctx, subbatch, y))?;
+        Ok((buffer.finish(), saved))
     }
 }
 
-impl<T: Float> Arrivals<T> {
+impl<T: Float> DispatchState<T> {
     /// Runs the experts on each batch, and hands their rows to `take`.
     pub fn run<E: Experts<T> + ?Sized>(
         &self,
         ctx: &Context,
         experts: &E,
-        mut take: impl FnMut(&Span, Matrix<T>) -> Result<()>,
+        mut take: impl FnMut(&SubBatch, Matrix<T>) -> Result<()>,
     ) -> Result<Vec<E::Saved>> {
-        let mut all = Vec::with_capacity(self.spans()?.count());
-        for span in self.spans()? {
-            let mut y = Matrix::scratch(ctx, [span.rows.len(), self.setup.config.hidden])?;
-            all.push(experts.forward_routed(ctx, &RoutedBatch::new(self, &span)?, y.view_mut())?);
-            take(&span, y)?;
+        let mut all = Vec::with_capacity(self.subbatches()?.count());
+        for subbatch in self.subbatches()? {
+            let mut y = Matrix::scratch(ctx, [subbatch.rows.len(), self.setup.config.hidden])?;
+            all.push(experts.forward_routed(
+                ctx,
+                &RoutedBatch::new(self, &subbatch)?,
+                y.view_mut(),
+            )?);
+            take(&subbatch, y)?;
         }
         Ok(all)
     }

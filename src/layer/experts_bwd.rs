@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::combine::Collector;
-use super::counts::Span;
+use super::combine::CombineBuffer;
+use super::subbatch::SubBatch;
 use super::{Batch, Experts, InputGrads, OutputGrads, RoutedBatch};
 use crate::error::ensure;
 use crate::{Context, Float, Matrix, Result, View, ViewMut};
@@ -29,6 +29,7 @@ pub trait ExpertsBackward<T: Float>: Experts<T> {
     ) -> Result<Self::Partials>;
 
     /// Writes the gradient of the batch's tokens to `dx` `[rows, H]`, whose padding is never read.
+    #[doc(alias("dgrad"))]
     fn input_grads(
         &self,
         ctx: &Context,
@@ -67,6 +68,7 @@ pub trait ExpertsBackward<T: Float>: Experts<T> {
 
 /// Buffers for the weight gradients of experts whose [partials](ExpertsBackward::Partials) are `P`.
 /// [`ExpertGrads`](super::ExpertGrads) serves this crate's experts.
+#[doc(alias("wgrad"))]
 pub trait WeightGrads<T, P> {
     /// How many experts there are, frozen ones included. The layer checks this.
     fn count(&self) -> usize;
@@ -122,6 +124,7 @@ impl<T, P> fmt::Debug for WeightPass<'_, T, P> {
 /// micro-batches. It starts empty, by [`default`](Self::default), and [`WeightPass::Later`] fills it.
 #[derive(Debug)]
 #[must_use]
+#[doc(alias("delayed_wgrad", "backward_dw"))]
 pub struct Deferred<T, P>(Vec<(OutputGrads<T>, Vec<P>)>);
 
 impl<T, P> Default for Deferred<T, P> {
@@ -135,11 +138,11 @@ impl<T: Float, P> Deferred<T, P> {
     /// the weights nor another rank.
     pub fn add_to(&mut self, ctx: &Context, grads: &mut dyn WeightGrads<T, P>) -> Result<()> {
         for (pass, _) in &self.0 {
-            pass.arrivals.expect_experts("add_to", "grads", grads.count())?;
+            pass.state.expect_experts("add_to", "grads", grads.count())?;
         }
         for (pass, partials) in self.0.drain(..) {
-            for (span, partials) in pass.arrivals.spans()?.zip(partials) {
-                let batch = RoutedBatch::new(&pass.arrivals, &span)?;
+            for (subbatch, partials) in pass.state.subbatches()?.zip(partials) {
+                let batch = RoutedBatch::new(&pass.state, &subbatch)?;
                 grads.add_routed(ctx, &batch, pass.dout.view(), &partials)?;
             }
         }
@@ -160,10 +163,10 @@ impl<T: Float> OutputGrads<T> {
         saved: &[E::Saved],
         weights: WeightPass<'_, T, E::Partials>,
     ) -> Result<InputGrads<T>> {
-        let mut collector = Collector::new(ctx, &self.arrivals)?;
-        let take = |span: &Span, dx| collector.take(ctx, span, dx);
-        let dweights = self.run(ctx, "experts_bwd", (experts, saved), weights, take)?;
-        Ok(InputGrads { dx: collector.finish(), dweights })
+        let mut buffer = CombineBuffer::new(ctx, &self.state)?;
+        let take = |subbatch: &SubBatch, dx| buffer.take(ctx, subbatch, dx);
+        let dweights = self.run(ctx, "experts_bwd", experts, saved, weights, take)?;
+        Ok(InputGrads { dx: buffer.finish(), dweights })
     }
 
     /// Hands each batch's input gradient to `take`, and gives that of the rows' routing weights.
@@ -171,14 +174,16 @@ impl<T: Float> OutputGrads<T> {
         self,
         ctx: &Context,
         op: &str,
-        (experts, saved): (&E, &[E::Saved]),
+        experts: &E,
+        saved: &[E::Saved],
         mut weights: WeightPass<'_, T, E::Partials>,
-        mut take: impl FnMut(&Span, Matrix<T>) -> Result<()>,
+        mut take: impl FnMut(&SubBatch, Matrix<T>) -> Result<()>,
     ) -> Result<Matrix<f32>> {
-        let (arrivals, batches) = (&self.arrivals, self.arrivals.spans()?.count());
-        arrivals.expect_experts(op, "experts", experts.count())?;
+        let state = &self.state;
+        let batches = self.state.subbatches()?.count();
+        state.expect_experts(op, "experts", experts.count())?;
         if let WeightPass::Now(grads) = &weights {
-            arrivals.expect_experts(op, "grads", grads.count())?;
+            state.expect_experts(op, "grads", grads.count())?;
         }
         ensure!(
             saved.len() == batches,
@@ -186,21 +191,21 @@ impl<T: Float> OutputGrads<T> {
             saved.len()
         );
 
-        let (mut dweights, mut kept) =
-            (Matrix::scratch(ctx, arrivals.weights.shape())?, Vec::new());
+        let mut dweights = Matrix::scratch(ctx, state.weights.shape())?;
+        let mut kept = Vec::new();
         let dout = self.dout.view();
-        for (span, saved) in arrivals.spans()?.zip(saved) {
-            let batch = RoutedBatch::new(arrivals, &span)?;
-            let dweights = dweights.view_mut().slice_rows(span.rows.clone())?;
+        for (subbatch, saved) in state.subbatches()?.zip(saved) {
+            let batch = RoutedBatch::new(state, &subbatch)?;
+            let dweights = dweights.view_mut().slice_rows(subbatch.rows.clone())?;
             let partials = experts.partials_routed(ctx, &batch, saved, dout, dweights)?;
-            let mut dx = Matrix::scratch(ctx, [span.rows.len(), dout.cols()])?;
+            let mut dx = Matrix::scratch(ctx, [subbatch.rows.len(), dout.cols()])?;
             experts.input_grads_routed(ctx, &batch, &partials, dx.view_mut())?;
             match &mut weights {
                 WeightPass::Frozen => {}
                 WeightPass::Now(grads) => grads.add_routed(ctx, &batch, dout, &partials)?,
                 WeightPass::Later(_) => kept.push(partials),
             }
-            take(&span, dx)?;
+            take(&subbatch, dx)?;
         }
         if let WeightPass::Later(deferred) = weights {
             deferred.0.push((self, kept));

@@ -7,7 +7,11 @@
 //! | experts | [`Dispatched::run_experts`] | what the [`Experts`] made of them | [`OutputGrads::experts_bwd`] |
 //! | combine | [`ExpertOutputs::combine`] | the weighted sum for each of this rank's tokens | [`Dispatched::combine_bwd`] |
 //!
-//! [`MoeLayer::forward`] calls them in a row, and [`MoeLayer::backward`], which shows a whole
+//! No stage permutes the tokens into expert order. Dispatch leaves each token once at its rank, with
+//! a [plan](crate::ops::Plan) of the rows, and the first grouped GEMM gathers them as it loads its
+//! tiles. Only [`Experts`] of your own get a gathered copy.
+//!
+//! [`MoeLayer::forward`] calls the stages in a row, and [`MoeLayer::backward`], which shows a whole
 //! training step, calls their gradients. [`MoeLayer::add_shared`] adds shared experts. Each stage
 //! returns a value that the caller owns, so several micro-batches can be in flight. Their memory is
 //! the context's scratch memory: a loop that repeats its sizes soon allocates none.
@@ -15,20 +19,20 @@
 //! If a call that takes no communicator fails, [abort](Communicator::abort) or drop yours, or the
 //! other ranks will wait for this one.
 
+mod all_to_all;
 mod backward;
 mod batches;
 mod combine;
 mod config;
-mod counts;
 mod dispatch;
-mod exchange_bwd;
+mod dispatch_bwd;
 mod experts;
 mod experts_bwd;
 mod route;
 mod shared;
+mod subbatch;
 mod swiglu;
 mod tokens;
-mod traffic;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -38,7 +42,7 @@ pub use batches::{Batch, BatchInput, RoutedBatch};
 pub use combine::ExpertOutputs;
 pub use config::{Combine, LayerConfig};
 pub use dispatch::Dispatched;
-pub use exchange_bwd::{InputGrads, OutputGrads};
+pub use dispatch_bwd::{InputGrads, OutputGrads};
 pub use experts::Experts;
 pub use experts_bwd::{Deferred, ExpertsBackward, WeightGrads, WeightPass};
 pub use route::{Router, Routing};
@@ -47,10 +51,10 @@ pub use swiglu::{ExpertGrads, Fp8Experts, SwigluExperts, SwigluPartials, SwigluS
 
 pub use crate::ops::matmul::Group;
 
-use crate::comm::Communicator;
+use crate::comm::{Communicator, abort_on_error};
 use crate::error::ensure;
 use crate::ops::prove_gemms;
-use crate::{Context, DType, Float, Matrix, Result, View, ViewMut};
+use crate::{Context, DType, Error, Float, Matrix, Result, View, ViewMut};
 
 /// One rank's part of a layer whose activations are `T`. It holds no weights: each call borrows
 /// them, so one value can serve all layers of a model.
@@ -74,14 +78,15 @@ use crate::{Context, DType, Float, Matrix, Result, View, ViewMut};
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[doc(alias("SparseMoeBlock", "MoELayer"))]
 pub struct MoeLayer<T> {
-    setup: Arc<Setup>,
+    setup: Arc<LayerSetup>,
     activations: PhantomData<T>,
 }
 
 /// What all stages of one layer share.
 #[derive(Debug)]
-struct Setup {
+struct LayerSetup {
     config: LayerConfig,
     rank: usize,
     /// `[E, 1]` on the device: each expert's rank.
@@ -90,31 +95,28 @@ struct Setup {
     expert_local: Matrix<i32>,
 }
 
-impl Setup {
+impl LayerSetup {
     fn local_experts(&self) -> &[usize] {
         self.config.experts.experts_of(self.rank)
     }
 
     /// Runs a stage that talks to the other ranks, and tells them if it fails.
-    fn with_peers<R>(
+    fn collective<R>(
         &self,
         comm: &mut dyn Communicator,
         stage: impl FnOnce(&mut dyn Communicator) -> Result<R>,
     ) -> Result<R> {
-        let (found, wanted) =
-            ([comm.rank(), comm.ranks()], [self.rank, self.config.experts.ranks()]);
-        let checked = || {
+        abort_on_error(comm, |comm| {
+            let ranks = self.config.experts.ranks();
             ensure!(
-                found == wanted,
-                "the layer is for rank {} of {}, but the communicator is rank {} of {}",
-                wanted[0],
-                wanted[1],
-                found[0],
-                found[1]
+                [comm.rank(), comm.ranks()] == [self.rank, ranks],
+                "the layer is for rank {} of {ranks}, but the communicator is rank {} of {}",
+                self.rank,
+                comm.rank(),
+                comm.ranks()
             );
-            Ok(())
-        };
-        checked().and_then(|()| stage(comm)).inspect_err(|error| comm.abort(error))
+            stage(comm)
+        })
     }
 }
 
@@ -137,8 +139,9 @@ impl<T: Float> MoeLayer<T> {
     /// Waits for the device. The first layer on a GPU also tries its GEMM kernels on known answers.
     pub fn new(ctx: &Context, comm: &mut dyn Communicator, config: LayerConfig) -> Result<Self> {
         let rank = comm.rank();
-        let checked = comm.wait(ctx).and_then(|()| config.check(ctx, comm, T::DTYPE));
-        let setup = checked.and_then(|()| {
+        let setup = abort_on_error(comm, |comm| {
+            comm.wait(ctx)?;
+            config.check(ctx, comm, T::DTYPE)?;
             // Here, so that no pass has to wait for it.
             if let Some((cuda, backend)) = ctx.as_cuda().zip(ctx.gemm_backend())
                 && ctx.fuses_gemms()
@@ -150,9 +153,8 @@ impl<T: Float> MoeLayer<T> {
             }
             let expert_rank = config.experts.rank_table(ctx)?;
             let expert_local = config.experts.local_table(ctx, rank)?;
-            Ok(Setup { config, rank, expert_rank, expert_local })
-        });
-        let setup = setup.inspect_err(|error| comm.abort(error))?;
+            Ok::<_, Error>(LayerSetup { config, rank, expert_rank, expert_local })
+        })?;
         Ok(Self { setup: Arc::new(setup), activations: PhantomData })
     }
 
@@ -171,7 +173,7 @@ impl<T: Float> MoeLayer<T> {
         out: impl Into<ViewMut<'b, T>>,
     ) -> Result<Saved<T, E::Saved>> {
         let (x, out) = (x.into(), out.into());
-        self.setup.with_peers(comm, |comm| {
+        self.setup.collective(comm, |comm| {
             ctx.op("forward")?.expect("out", out.view(), [x.rows(), self.setup.config.hidden])?;
             let routing = self.route(ctx, router, x)?;
             let dispatched = self.dispatch(ctx, comm, x, &routing.ids, &routing.weights)?;

@@ -8,6 +8,7 @@ use crate::{Context, Float, Matrix, Result, View, ViewMut};
 /// A router's weight `[E, H]`, the same on every rank, and its options. The weight may be f32 in a
 /// bf16 layer.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("gate", "TopKRouter"))]
 pub struct Router<'a, W> {
     weight: View<'a, W>,
     options: RouterOptions<'a>,
@@ -17,16 +18,6 @@ impl<'a, W: Float> Router<'a, W> {
     /// Borrows the weight.
     pub fn new(weight: impl Into<View<'a, W>>, options: RouterOptions<'a>) -> Self {
         Self { weight: weight.into(), options }
-    }
-
-    /// `out = x · weightᵀ`.
-    pub(crate) fn logits<T: Float>(
-        &self,
-        ctx: &Context,
-        x: View<'_, T>,
-        out: ViewMut<'_, f32>,
-    ) -> Result<()> {
-        ops::router_logits(ctx, x, self.weight, out)
     }
 }
 
@@ -50,18 +41,31 @@ impl<T: Float> MoeLayer<T> {
         router: &Router<'_, W>,
         x: impl Into<View<'a, T>>,
     ) -> Result<Routing> {
-        let (x, config) = (x.into(), &self.setup.config);
-        let (tokens, experts) = (x.rows(), config.experts.experts());
-        let op = ctx.op("route")?;
-        op.expect_cols("x", x, config.hidden)?;
-        self.expect_router(op, router)?;
-
+        let x = x.into();
+        let config = &self.setup.config;
+        let tokens = x.rows();
+        let experts = config.experts.experts();
         let mut logits = Matrix::scratch(ctx, [tokens, experts])?;
-        router.logits(ctx, x, logits.view_mut())?;
+        self.logits(ctx, router.weight, x, logits.view_mut())?;
         let mut ids = Matrix::scratch(ctx, [tokens, config.topk])?;
         let mut weights = Matrix::scratch(ctx, [tokens, config.topk])?;
         ops::router(ctx, &logits, &mut ids, &mut weights, router.options)?;
         Ok(Routing { logits, ids, weights })
+    }
+
+    /// `out = x · routerᵀ`.
+    pub(crate) fn logits<W: Float>(
+        &self,
+        ctx: &Context,
+        router: View<'_, W>,
+        x: View<'_, T>,
+        out: ViewMut<'_, f32>,
+    ) -> Result<()> {
+        let op = ctx.op("route")?;
+        op.expect_cols("x", x, self.setup.config.hidden)?;
+        op.expect("router", router, self.router_shape())?;
+        op.expect("logits", out.view(), [x.rows(), self.router_shape()[0]])?;
+        ops::router_logits(ctx, x, router, out)
     }
 
     /// Gives `dlogits` `[T, E]`, the gradient of the routing's logits, from `dweights` `[T, K]`.
@@ -83,6 +87,7 @@ impl<T: Float> MoeLayer<T> {
     }
 
     /// **Adds** the router's part, `dlogits · weight` in f32, to the tokens' gradient `dx` `[T, H]`.
+    #[doc(alias("dgrad"))]
     pub fn logits_bwd<'a, 'b, W: Float>(
         &self,
         ctx: &Context,
@@ -103,6 +108,7 @@ impl<T: Float> MoeLayer<T> {
     /// `x` and `dlogits` may be any range of this rank's rows, and what is added depends on no
     /// other row. The sum over the ranks is the caller's. A token whose `dlogits` are all zero, as
     /// those of padding are, adds nothing, even if it holds NaN.
+    #[doc(alias("wgrad"))]
     pub fn add_router_grads<'a, 'b, 'c>(
         &self,
         ctx: &Context,
@@ -111,7 +117,8 @@ impl<T: Float> MoeLayer<T> {
         dweight: impl Into<ViewMut<'c, f32>>,
     ) -> Result<()> {
         let (x, dlogits, dweight) = (x.into(), dlogits.into(), dweight.into());
-        let (op, [experts, hidden]) = (ctx.op("add_router_grads")?, self.router_shape());
+        let op = ctx.op("add_router_grads")?;
+        let [experts, hidden] = self.router_shape();
         op.expect_cols("x", x, hidden)?;
         op.expect("dlogits", dlogits, [x.rows(), experts])?;
         op.expect("dweight", dweight.view(), [experts, hidden])?;

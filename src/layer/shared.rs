@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::counts::{HostCounts, Span};
-use super::dispatch::Arrivals;
+use super::dispatch::DispatchState;
+use super::subbatch::{HostCounts, SubBatch};
 use super::tokens::Tokens;
 use super::{Experts, ExpertsBackward, MoeLayer, OutputGrads, WeightPass};
 use crate::{Context, Float, Matrix, Result, View, ViewMut, ops};
@@ -11,7 +11,7 @@ use crate::{Context, Float, Matrix, Result, View, ViewMut, ops};
 /// What [`MoeLayer::add_shared`] leaves behind for its [`backward`](Self::backward).
 #[derive(Debug)]
 pub struct SharedSaved<T, S> {
-    arrivals: Arc<Arrivals<T>>,
+    state: Arc<DispatchState<T>>,
     experts: Vec<S>,
 }
 
@@ -30,21 +30,23 @@ impl<T: Float> MoeLayer<T> {
         x: impl Into<View<'a, T>>,
         out: impl Into<ViewMut<'b, T>>,
     ) -> Result<SharedSaved<T, E::Saved>> {
-        let (x, mut out, config) = (x.into(), out.into(), &self.setup.config);
+        let x = x.into();
+        let mut out = out.into();
+        let config = &self.setup.config;
         let op = ctx.op("add_shared")?;
         op.expect_cols("x", x, config.hidden)?;
         op.expect("out", out.view(), x.shape())?;
 
         let ids = constant(ctx, x.rows(), 0i32)?;
         let weights = constant(ctx, x.rows(), 1f32)?;
-        let (plan, weights) = self.sort(ctx, ids.view(), weights.view(), 1, None)?;
+        let (plan, weights) = self.plan_local(ctx, ids.view(), weights.view(), 1, None)?;
         let host = HostCounts::new(config, [x.rows()]);
-        let arrivals = Arc::new(Arrivals {
+        let state = Arc::new(DispatchState {
             ctx: ctx.clone(),
             setup: self.setup.clone(),
-            own_tokens: x.rows(),
+            local_tokens: x.rows(),
             shared: true,
-            traffic: None,
+            splits: None,
             tokens: Tokens::of(ctx, config, x)?,
             plan,
             rows: host.rows,
@@ -52,10 +54,10 @@ impl<T: Float> MoeLayer<T> {
             is_captured: false,
             weights,
         });
-        arrivals.expect_experts("add_shared", "shared", shared.count())?;
-        let add = |span: &Span, y| add_rows(ctx, &arrivals, span, y, out.view_mut());
-        let experts = arrivals.run(ctx, shared, add)?;
-        Ok(SharedSaved { arrivals, experts })
+        state.expect_experts("add_shared", "shared", shared.count())?;
+        let add = |subbatch: &SubBatch, y| add_rows(ctx, &state, subbatch, y, out.view_mut());
+        let experts = state.run(ctx, shared, add)?;
+        Ok(SharedSaved { state, experts })
     }
 }
 
@@ -74,13 +76,15 @@ impl<T: Float, S> SharedSaved<T, S> {
         weights: WeightPass<'_, T, E::Partials>,
     ) -> Result<()> {
         const NAME: &str = "SharedSaved::backward";
-        let (dout, mut dx, arrivals) = (dout.into(), dx.into(), &self.arrivals);
+        let dout = dout.into();
+        let mut dx = dx.into();
+        let state = &self.state;
         let op = ctx.op(NAME)?;
-        op.expect("dout", dout, [arrivals.own_tokens, arrivals.setup.config.hidden])?;
+        op.expect("dout", dout, [state.local_tokens, state.setup.config.hidden])?;
         op.expect("dx", dx.view(), dout.shape())?;
-        let add = |span: &Span, rows| add_rows(ctx, arrivals, span, rows, dx.view_mut());
-        let grads = OutputGrads::at_home(ctx, arrivals, dout)?;
-        grads.run(ctx, NAME, (shared, &self.experts), weights, add).map(drop)
+        let add = |subbatch: &SubBatch, rows| add_rows(ctx, state, subbatch, rows, dx.view_mut());
+        let grads = OutputGrads::local(ctx, state, dout)?;
+        grads.run(ctx, NAME, shared, &self.experts, weights, add).map(drop)
     }
 }
 
@@ -97,11 +101,11 @@ fn constant<V: crate::Element>(ctx: &Context, rows: usize, value: V) -> Result<M
 
 fn add_rows<T: Float>(
     ctx: &Context,
-    arrivals: &Arrivals<T>,
-    span: &Span,
+    state: &DispatchState<T>,
+    subbatch: &SubBatch,
     rows: Matrix<T>,
     out: ViewMut<'_, T>,
 ) -> Result<()> {
-    let tokens = arrivals.plan.expert_rows(0, span.rows.clone())?;
+    let tokens = state.plan.expert_rows(0, subbatch.rows.clone())?;
     ops::tokens_zip_unique_add_subbatch(ctx, [out], tokens, &rows)
 }

@@ -14,7 +14,7 @@ use crate::{
 pub(super) enum Tokens<T> {
     Plain(Matrix<T>),
     Fp8(Quantized<F8E4M3>),
-    Received(Message),
+    Received(PackedTokens),
 }
 
 impl<T: Float> Tokens<T> {
@@ -35,7 +35,7 @@ impl<T: Float> Tokens<T> {
         match self {
             Self::Plain(values) => Ok(BatchInput::Plain(values.view())),
             Self::Fp8(values) => Ok(BatchInput::Fp8(values.view())),
-            Self::Received(message) => message.tokens(),
+            Self::Received(packed) => packed.tokens(),
         }
     }
 
@@ -59,7 +59,7 @@ impl<T: Float> Tokens<T> {
 /// Tokens as they travel. A token's values, scales, experts and weights share one row of bytes, so
 /// one exchange carries them all, and ops use each field in place as a strided view.
 #[derive(Debug)]
-pub(super) struct Message {
+pub(super) struct PackedTokens {
     pub bytes: Matrix<u8>,
     values: Range<usize>,
     /// Empty unless the values are FP8.
@@ -68,7 +68,7 @@ pub(super) struct Message {
     weights: Range<usize>,
 }
 
-impl Message {
+impl PackedTokens {
     /// Rows start on a memory sector.
     const ROW_ALIGNMENT: usize = 32;
 
@@ -100,8 +100,8 @@ impl Message {
         rows: PlanRows<'_>,
     ) -> Result<()> {
         let (values, rest) = self.bytes.view_mut().split_cols(self.scales.start)?;
-        let (values, scales) =
-            (values.slice_cols(self.values.clone())?, rest.slice_cols(..self.scales.len())?);
+        let values = values.slice_cols(self.values.clone())?;
+        let scales = rest.slice_cols(..self.scales.len())?;
         match tokens {
             BatchInput::Plain(x) => ops::unzip(ctx, x, rows, values.reinterpret::<T>()?)?,
             BatchInput::Fp8(x) => {

@@ -1,11 +1,11 @@
-//! Allocates the state, and plans what travels in each step.
+//! Allocates the state, and plans the collective calls of each step.
 
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
 
-use super::placement::place;
-use super::slot::{Entries, Slot, row};
-use super::{Group, Optimizer, Options, Parameter, Reduced, StatePlacement};
+use super::param_state::{Entries, ParamState, row};
+use super::placement::{ParamShards, place};
+use super::{Optimizer, Options, ParamGroup, Parameter, Reduced, StatePlacement, WeightStorage};
 use crate::comm::Communicator;
 use crate::comm::messages::agree;
 use crate::ops::GradientNorm;
@@ -17,8 +17,8 @@ use crate::{Context, DType, Matrix, Result};
 /// Makes this rank's part of an AdamW optimizer. Every rank of the job calls it.
 ///
 /// The weights start as zeros: [set](Optimizer::set_weights) them, or fill the
-/// [state](Optimizer::state_mut) from a checkpoint. All that travels in a step is planned here,
-/// once. Lists that do not fit together give the same error on every rank.
+/// [state](Optimizer::state_mut) from a checkpoint. A step's collective calls are planned
+/// here, once. Lists that do not fit together give the same error on every rank.
 pub fn shard_optimizer(
     ctx: &Context,
     comm: &mut dyn Communicator,
@@ -26,93 +26,117 @@ pub fn shard_optimizer(
     placement: StatePlacement<'_>,
     options: &Options,
 ) -> Result<Optimizer> {
-    let (shares, numbers) = place(comm, parameters, placement, options)?;
-    let allocate = || {
-        let slot = |(parameter, shares)| Slot::new(ctx, parameter, shares, placement, options);
-        let powers = vec![options.adamw.betas; parameters.len()];
-        Ok(Optimizer {
-            slots: parameters.iter().zip(shares).map(slot).collect::<Result<_>>()?,
-            groups: BTreeMap::new(),
-            options: *options,
-            lends_weights: placement.lends_weights(),
-            rank: [comm.rank(), comm.ranks()],
-            powers: Matrix::from_slice(ctx, powers.as_flattened(), [parameters.len(), 2])?,
-            steps: Matrix::zeros(ctx, [1, 1])?,
-            norm: GradientNorm::new(ctx)?,
-            intact: true,
-        })
-    };
-    let optimizer = allocate();
+    let storage =
+        if placement.shards_weights() { WeightStorage::Sharded } else { WeightStorage::Owned };
+    let (shards, numbers) = place(comm, parameters, placement, options)?;
+    let optimizer = Optimizer::allocate(ctx, comm, parameters, shards, placement, options, storage);
     let mut optimizer = agree(comm, optimizer)?;
 
     let mut members = BTreeMap::from_iter(numbers.into_iter().map(|number| (number, Vec::new())));
     for (index, parameter) in parameters.iter().enumerate() {
         members.entry(parameter.group).or_default().push(index);
     }
-    for (number, slots) in members {
-        let group = optimizer.plan(ctx, comm, slots, placement)?;
+    for (number, params) in members {
+        let group = optimizer.plan(ctx, comm, params, placement)?;
         optimizer.groups.insert(number, group);
     }
     Ok(optimizer)
 }
 
 impl Optimizer {
-    fn plan(
+    /// The state, with no groups yet.
+    pub(super) fn allocate(
+        ctx: &Context,
+        comm: &dyn Communicator,
+        parameters: &[Parameter],
+        shards: Vec<ParamShards>,
+        placement: StatePlacement<'_>,
+        options: &Options,
+        storage: WeightStorage,
+    ) -> Result<Self> {
+        let params = parameters.iter().zip(shards).map(|(parameter, shards)| {
+            ParamState::new(ctx, parameter, shards, placement, options, storage)
+        });
+        let powers = vec![options.adamw.betas; parameters.len()];
+        Ok(Self {
+            params: params.collect::<Result<_>>()?,
+            groups: BTreeMap::new(),
+            options: *options,
+            storage,
+            rank: comm.rank(),
+            ranks: comm.ranks(),
+            powers: Matrix::from_slice(ctx, powers.as_flattened(), [parameters.len(), 2])?,
+            steps: Matrix::zeros(ctx, [1, 1])?,
+            norm: GradientNorm::new(ctx)?,
+            intact: true,
+        })
+    }
+
+    /// Plans the collective calls of a group. All ranks call it together.
+    pub(super) fn plan(
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
-        slots: Vec<usize>,
+        params: Vec<usize>,
         placement: StatePlacement<'_>,
-    ) -> Result<Group> {
+    ) -> Result<ParamGroup> {
         // A plan reads no data, so what has no memory yet needs none.
         let nowhere = |len, dtype| row(ctx, null_mut(), len, dtype);
         let entries = || {
-            let (mut terms, mut weights) = (Entries::new(), Entries::new());
-            for slot in slots.iter().map(|&index| &self.slots[index]) {
-                let Parameter { share, dtype, .. } = &slot.parameter;
-                for term in slot.terms(nowhere(slot.terms_len(), DType::F32)?) {
-                    terms.push(term?);
+            let mut partials = Entries::new();
+            let mut weights = Entries::new();
+            for param in params.iter().map(|&index| &self.params[index]) {
+                let Parameter { share, dtype, .. } = &param.parameter;
+                for partial in param.partials(nowhere(param.partials_len(), DType::F32)?) {
+                    partials.push(partial?);
                 }
                 if !share.is_empty() {
-                    weights.push(slot.entry("", share, nowhere(share.len(), *dtype)?)?);
+                    weights.push(param.entry(share, nowhere(share.len(), *dtype)?)?);
                 }
             }
-            Ok([terms, self.sums(&slots)?, self.kept(&slots)?, self.parts(&slots)?, weights])
+            let sums = self.sums(&params)?;
+            let kept = self.kept_gradients(&params)?;
+            Ok([partials, sums, kept, self.weight_shards(&params)?, weights])
         };
-        let [terms, sums, kept, parts, weights] = agree(comm, entries())?;
+        let [partials, sums, kept, shards, weights] = agree(comm, entries())?;
         let of = |what| move |error: crate::Error| error.about(what);
-        let reduce = Transfer::plan(comm, &terms, &sums).map_err(of("the gradient's terms"))?;
-        let mut spread = Transfer::plan(comm, &sums, &kept)?;
-        let mut gather = Transfer::plan(comm, &parts, &weights).map_err(of("the state"))?;
+        let reduce_scatter =
+            Transfer::plan(comm, &partials, &sums).map_err(of("the partial gradients"))?;
+        let mut all_gather_gradients = Transfer::plan(comm, &sums, &kept)?;
+        let mut all_gather_weights =
+            Transfer::plan(comm, &shards, &weights).map_err(of("the state"))?;
         if !placement.is_function() {
-            spread = spread.in_place();
-            gather = if placement.lends_weights() { gather } else { gather.in_place() };
+            all_gather_gradients = all_gather_gradients.in_place();
+            if self.storage != WeightStorage::Sharded {
+                all_gather_weights = all_gather_weights.in_place();
+            }
         }
-        Ok(Group { slots, reduce, spread, gather, reduced: Reduced::NotYet })
+        let reduced = Reduced::NotYet;
+        Ok(ParamGroup { params, reduce_scatter, all_gather_gradients, all_gather_weights, reduced })
     }
 
     /// An entry for each of these parameters, unless its share is empty.
     pub(super) fn entries(
         &self,
-        slots: &[usize],
-        pick: impl Fn(&Slot) -> (&Share, Region),
+        params: &[usize],
+        pick: impl Fn(&ParamState) -> (&Share, Region),
     ) -> Result<Entries> {
         let entry = |&index: &usize| {
-            let (share, data) = pick(&self.slots[index]);
-            (!share.is_empty()).then(|| self.slots[index].entry("", share, data))
+            let (share, data) = pick(&self.params[index]);
+            (!share.is_empty()).then(|| self.params[index].entry(share, data))
         };
-        slots.iter().filter_map(entry).collect()
+        params.iter().filter_map(entry).collect()
     }
 
-    pub(super) fn sums(&self, slots: &[usize]) -> Result<Entries> {
-        self.entries(slots, |slot| (&slot.shares.sum, slot.sum()))
+    pub(super) fn sums(&self, params: &[usize]) -> Result<Entries> {
+        self.entries(params, |param| (&param.shards.sum, param.sum()))
     }
 
-    pub(super) fn kept(&self, slots: &[usize]) -> Result<Entries> {
-        self.entries(slots, |slot| (&slot.shares.gradient, slot.gradient.region))
+    pub(super) fn kept_gradients(&self, params: &[usize]) -> Result<Entries> {
+        self.entries(params, |param| (&param.shards.gradient, param.kept_gradient().region))
     }
 
-    pub(super) fn parts(&self, slots: &[usize]) -> Result<Entries> {
-        self.entries(slots, |slot| (&slot.shares.state, slot.part()))
+    pub(super) fn weight_shards(&self, params: &[usize]) -> Result<Entries> {
+        self.entries(params, |param| (&param.shards.state, param.weight_shard()))
     }
 }

@@ -30,7 +30,7 @@
 //!     let initial = [View::new(&router, [2, 8])?, View::new(&up, [experts.len() * 4, 8])?];
 //!     optimizer.set_weights(&ctx, comm, initial)?;
 //!
-//!     // A matrix for each parameter, with this rank's terms one below the other.
+//!     // A matrix for each parameter, with this rank's partials one below the other.
 //!     let mut gradients = optimizer.new_gradients(&ctx)?;
 //!     for _ in 0..2 {
 //!         let up: View<'_, bf16> = optimizer.weight(1)?.typed()?;
@@ -51,23 +51,25 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod borrowed;
 mod build;
 pub(crate) mod keys;
 mod options;
+mod param_state;
 mod parameter;
 mod placement;
-mod slot;
 mod state;
 mod step;
 mod sync;
 
 use std::collections::BTreeMap;
 
+pub(crate) use borrowed::BorrowingOptimizer;
 pub use build::shard_optimizer;
 pub use options::Options;
+use param_state::ParamState;
 pub use parameter::{Parameter, deal};
 pub use placement::StatePlacement;
-use slot::Slot;
 pub use step::Report;
 pub use sync::{SyncMode, SyncOptions};
 
@@ -84,14 +86,14 @@ use crate::shard::reshard::Transfer;
 /// An update that fails halfway leaves some tensors a step ahead of others. Steps, weights and
 /// [`state`](Self::state) are then refused until [`state_mut`](Self::state_mut) is called to load it.
 #[derive(Debug)]
+#[doc(alias("DistributedOptimizer", "ZeRO", "AdamW"))]
 pub struct Optimizer {
-    slots: Vec<Slot>,
-    groups: BTreeMap<usize, Group>,
+    params: Vec<ParamState>,
+    groups: BTreeMap<usize, ParamGroup>,
     options: Options,
-    /// Whether whole weights exist only between `gather` and `release`.
-    lends_weights: bool,
-    /// This rank's number, and how many there are.
-    rank: [usize; 2],
+    storage: WeightStorage,
+    rank: usize,
+    ranks: usize,
     /// β₁ᵗ and β₂ᵗ of each parameter's next step.
     powers: Matrix<f32>,
     steps: Matrix<i32>,
@@ -100,16 +102,27 @@ pub struct Optimizer {
     intact: bool,
 }
 
-/// Parameters that travel together.
+/// Where the weights that a rank computes with are kept.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum WeightStorage {
+    /// In the optimizer.
+    Owned,
+    /// ZeRO stage 3: the optimizer has a shard, and the whole only between `gather` and `release`.
+    Sharded,
+    /// In a framework's tensors, which it lends for each step.
+    Borrowed,
+}
+
+/// Parameters that share their collective calls, as a gradient bucket does.
 #[derive(Debug)]
-struct Group {
-    slots: Vec<usize>,
-    /// From the terms to their sums, of which each element has one holder.
-    reduce: Transfer,
-    /// From the sums to all that need them.
-    spread: Transfer,
-    /// From the updated parts to the weights.
-    gather: Transfer,
+struct ParamGroup {
+    params: Vec<usize>,
+    /// Reduce-scatter of the partial gradients: each element's sum ends on one rank.
+    reduce_scatter: Transfer,
+    /// All-gather of the reduced gradients, where ranks keep more than they summed.
+    all_gather_gradients: Transfer,
+    /// All-gather of the updated weights.
+    all_gather_weights: Transfer,
     reduced: Reduced,
 }
 

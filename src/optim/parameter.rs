@@ -7,8 +7,8 @@ use crate::shard::Share;
 use crate::shard::rect::checked_bytes;
 use crate::{DType, Result};
 
-/// The most terms of one gradient.
-const MAX_TERMS: usize = 1 << 20;
+/// The most partials of one gradient.
+const MAX_PARTIALS: usize = 1 << 20;
 
 /// What one rank computes with, of a tensor that is trained. Frozen tensors are not listed.
 ///
@@ -20,9 +20,9 @@ pub struct Parameter {
     pub(super) key: String,
     pub(super) dtype: DType,
     pub(super) share: Share,
-    pub(super) terms: Option<(Range<usize>, usize)>,
+    pub(super) partials: Option<(Range<usize>, usize)>,
     learning_rate_factor: f32,
-    weight_decay: Option<f32>,
+    pub(super) weight_decay: Option<f32>,
     is_expert: bool,
     synced: bool,
     pub(super) group: usize,
@@ -35,7 +35,7 @@ impl Parameter {
             key: key.into(),
             dtype,
             share: share.into(),
-            terms: None,
+            partials: None,
             learning_rate_factor: 1.0,
             weight_decay: None,
             is_expert: false,
@@ -44,18 +44,19 @@ impl Parameter {
         }
     }
 
-    /// Says that the gradient is the sum of `count` terms, added in order in f32, and that this
-    /// rank computes those in `own`, which may be empty. Ranks with the same share and the same
-    /// term hold copies of it, as in a tensor-parallel group. Nothing is averaged.
+    /// Says that the gradient is the sum of `count` partial gradients, added in order in f32, and
+    /// that this rank computes those in `own`, which may be empty. Ranks with the same share and the
+    /// same partial hold copies of it, as in a tensor-parallel group. Nothing is averaged.
     ///
-    /// By default each rank that holds a share computes one term of it, in the order of the ranks.
-    /// So an expert's gradient is complete on its only owner, or has a term per replica.
+    /// By default each rank that holds a share computes one partial of it, in the order of the ranks.
+    /// So an expert's gradient is complete on its only owner, or has a partial per replica.
     ///
     /// For **the same bits on any number of ranks**, cut the global batch into a fixed number of
-    /// shards, [`deal`] them out, and compute a term per shard. A rank then holds a gradient for
+    /// shards, [`deal`] them out, and compute a partial per shard. A rank then holds a gradient for
     /// each of its shards, and sends nearly all of each, where it would hold and send one.
+    #[doc(alias("partials", "all_reduce"))]
     pub fn gradient_terms(self, own: Range<usize>, count: usize) -> Self {
-        Self { terms: Some((own, count)), ..self }
+        Self { partials: Some((own, count)), ..self }
     }
 
     /// Multiplies each step's learning rate for this parameter.
@@ -85,6 +86,7 @@ impl Parameter {
 
     /// The parameters of one group, such as a layer, are [reduced](super::Optimizer::reduce) and
     /// [gathered](super::Optimizer::gather) together. By default all are in group 0.
+    #[doc(alias = "bucket")]
     pub fn group(self, group: usize) -> Self {
         Self { group, ..self }
     }
@@ -115,9 +117,10 @@ impl Parameter {
     /// All that the ranks must agree on.
     pub(super) fn settings(&self) -> String {
         let Self { dtype, learning_rate_factor, weight_decay, is_expert, group, .. } = self;
-        let (shape, terms) = (self.share.global_shape(), self.terms.as_ref().map(|terms| terms.1));
+        let shape = self.share.global_shape();
+        let partials = self.partials.as_ref().map(|partials| partials.1);
         format!(
-            "{dtype} {shape:?} (group {group}, terms {terms:?}, learning rate factor \
+            "{dtype} {shape:?} (group {group}, partials {partials:?}, learning rate factor \
              {learning_rate_factor}, weight decay {weight_decay:?}, expert {is_expert})"
         )
     }
@@ -130,14 +133,14 @@ impl Parameter {
             self.share.flat_range().is_none() && self.share.reduction().is_none(),
             "the share of a parameter is neither flattened nor partial"
         );
-        if let Some((own, count)) = &self.terms {
+        if let Some((own, count)) = &self.partials {
             ensure!(
-                (1..=MAX_TERMS).contains(count),
-                "its gradient has {count} terms, expected 1 to {MAX_TERMS}"
+                (1..=MAX_PARTIALS).contains(count),
+                "its gradient has {count} partials, expected 1 to {MAX_PARTIALS}"
             );
             ensure!(
                 own.start <= own.end && own.end <= *count,
-                "{own:?} is not a range of its {count} terms"
+                "{own:?} is not a range of its {count} partials"
             );
             checked_bytes(&[own.len(), self.share.len()], DType::F32)?;
         }
@@ -152,6 +155,7 @@ impl Parameter {
 /// # use fused_moe::optim::deal;
 /// assert_eq!([0, 1, 2].map(|rank| deal(8, rank, 3)), [0..3, 3..6, 6..8]);
 /// ```
+#[doc(alias("split", "partition", "chunk"))]
 pub fn deal(count: usize, rank: usize, ranks: usize) -> Range<usize> {
     if rank >= ranks {
         return count..count;

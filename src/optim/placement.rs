@@ -18,7 +18,7 @@ const SLICE_UNIT: usize = 64;
 
 /// Where masters, moments and the EMA are kept. The results do not depend on it.
 ///
-/// A stage shares out each parameter among all ranks that hold the same share of it, by
+/// A stage shards each parameter among all ranks that hold the same share of it, by
 /// [`Sharding::V1`] or [`Sharding::V2`], in the order in which the first of them lists them.
 #[derive(Clone, Copy, Default)]
 #[non_exhaustive]
@@ -26,12 +26,15 @@ pub enum StatePlacement<'a> {
     /// With the parameter: each replica has all of its state.
     #[default]
     Follow,
-    /// The state is shared out. Each replica gets the whole sum of the gradient, and the weights
+    /// The state is sharded. Each replica gets the whole sum of the gradient, and the weights
     /// after each step.
+    #[doc(alias = "ZeRO-1")]
     Stage1(Sharding),
     /// As stage 1, but a rank gets only its part of the gradient's sum.
+    #[doc(alias = "ZeRO-2")]
     Stage2(Sharding),
-    /// As stage 2, and the weights stay shared out: [`gather`](super::Optimizer::gather) lends them.
+    /// As stage 2, and the weights stay sharded: [`gather`](super::Optimizer::gather) lends them.
+    #[doc(alias("ZeRO-3", "FSDP"))]
     Stage3(Sharding),
     /// The function gives this rank's share of a parameter's state, such as one from a
     /// [`Mesh`](crate::shard::Mesh) or a [`Layout`](crate::shard::Layout). Shares may be empty or
@@ -52,7 +55,7 @@ impl fmt::Debug for StatePlacement<'_> {
 }
 
 impl StatePlacement<'_> {
-    pub(super) fn lends_weights(self) -> bool {
+    pub(super) fn shards_weights(self) -> bool {
         matches!(self, Self::Stage3(_))
     }
 
@@ -73,10 +76,10 @@ impl StatePlacement<'_> {
 
 /// What this rank has of one parameter, besides its own share.
 #[derive(Debug)]
-pub(super) struct Shares {
-    pub terms: Range<usize>,
-    pub term_count: usize,
-    /// Where this rank adds up the terms. Every element is in the sum of exactly one rank.
+pub(super) struct ParamShards {
+    pub partials: Range<usize>,
+    pub partial_count: usize,
+    /// Where this rank adds up the partials. Every element is in the sum of exactly one rank.
     pub sum: Share,
     /// What it keeps of the finished gradient: all that `state` needs.
     pub gradient: Share,
@@ -85,7 +88,7 @@ pub(super) struct Shares {
 
 /// A parameter as the other ranks see it.
 #[derive(Serialize, Deserialize)]
-struct Listing {
+struct ParamMetadata {
     key: String,
     settings: String,
     group: usize,
@@ -94,8 +97,13 @@ struct Listing {
     whole_len: usize,
 }
 
-/// The ranks that hold one share of a parameter, and its place in the list of the first.
-type Replicas = (Vec<usize>, usize);
+/// The ranks that hold one share of a parameter.
+#[derive(Clone)]
+struct Replicas {
+    ranks: Vec<usize>,
+    /// Its place in the list of the first of them.
+    position: usize,
+}
 
 pub(super) fn about(key: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("{key:?}"))
@@ -111,30 +119,31 @@ pub(super) fn place(
     parameters: &[Parameter],
     placement: StatePlacement<'_>,
     options: &Options,
-) -> Result<(Vec<Shares>, Vec<usize>)> {
+) -> Result<(Vec<ParamShards>, Vec<usize>)> {
     let settings = all_gather(comm, Ok(format!("{placement:?} and {options:?}")))?;
     if let Some(rank) = settings.iter().position(|other| *other != settings[0]) {
-        let (first, other) = (&settings[0], &settings[rank]);
+        let first = &settings[0];
+        let other = &settings[rank];
         return Err(mismatch(format!("rank 0 has {first}, but rank {rank} has {other}")));
     }
     options.check()?;
     ensure!(placement.sharding() != Some(Sharding::None), "a stage needs Sharding::V1 or V2");
     let all = all_gather(comm, list(parameters, options))?;
     let replicas = replicas(&all, comm.rank())?;
-    let shares = share_out(parameters, &replicas, placement, comm.rank());
-    let mut groups = Vec::from_iter(all.iter().flatten().map(|listing| listing.group));
+    let shares = shard(parameters, &replicas, placement, comm.rank());
+    let mut groups = Vec::from_iter(all.iter().flatten().map(|listed| listed.group));
     groups.sort_unstable();
     groups.dedup();
     Ok((agree(comm, shares)?, groups))
 }
 
-fn list(parameters: &[Parameter], options: &Options) -> Result<Vec<Listing>> {
+fn list(parameters: &[Parameter], options: &Options) -> Result<Vec<ParamMetadata>> {
     let mut keys = HashSet::new();
-    let mut listings = Vec::with_capacity(parameters.len());
+    let mut metadata = Vec::with_capacity(parameters.len());
     for parameter @ Parameter { key, share, .. } in parameters {
         ensure!(keys.insert(key), "{key:?} is listed twice");
         parameter.check(options).map_err(about(key))?;
-        listings.push(Listing {
+        metadata.push(ParamMetadata {
             key: key.clone(),
             settings: parameter.settings(),
             group: parameter.group,
@@ -143,28 +152,31 @@ fn list(parameters: &[Parameter], options: &Options) -> Result<Vec<Listing>> {
             whole_len: share.global_shape().iter().product(),
         });
     }
-    Ok(listings)
+    Ok(metadata)
 }
 
 /// Checks that the ranks' lists fit together, and finds the replicas of this rank's parameters.
-fn replicas(all: &[Vec<Listing>], rank: usize) -> Result<Vec<Replicas>> {
-    let (mut tensors, mut shares) = (BTreeMap::new(), HashMap::<_, Replicas>::new());
-    for (rank, listings) in all.iter().enumerate() {
-        for (position, listing @ Listing { key, settings, .. }) in listings.iter().enumerate() {
-            let (first_rank, first, held) = tensors.entry(key).or_insert((rank, listing, 0u128));
+fn replicas(all: &[Vec<ParamMetadata>], rank: usize) -> Result<Vec<Replicas>> {
+    let mut tensors = BTreeMap::new();
+    let mut shares = HashMap::<_, Replicas>::new();
+    for (rank, metadata) in all.iter().enumerate() {
+        for (position, listed @ ParamMetadata { key, settings, .. }) in metadata.iter().enumerate()
+        {
+            let (first_rank, first, held) = tensors.entry(key).or_insert((rank, listed, 0u128));
             if first.settings != *settings {
                 let first = &first.settings;
                 return Err(mismatch(format!(
                     "{key:?}: rank {first_rank} has {first}, but rank {rank} has {settings}"
                 )));
             }
-            let (ranks, _) = shares.entry((key, &listing.ranges)).or_insert((Vec::new(), position));
-            *held += if ranks.is_empty() { listing.len as u128 } else { 0 };
+            let new = Replicas { ranks: Vec::new(), position };
+            let Replicas { ranks, .. } = shares.entry((key, &listed.ranges)).or_insert(new);
+            *held += if ranks.is_empty() { listed.len as u128 } else { 0 };
             ranks.push(rank);
         }
     }
     // The plans prove that the shares leave no gap. With this count, they do not overlap either.
-    for (key, (_, Listing { whole_len, .. }, held)) in tensors {
+    for (key, (_, ParamMetadata { whole_len, .. }, held)) in tensors {
         if held != *whole_len as u128 {
             return Err(mismatch(format!(
                 "{key:?} has {whole_len} elements, but its distinct shares have {held}: they must \
@@ -172,21 +184,23 @@ fn replicas(all: &[Vec<Listing>], rank: usize) -> Result<Vec<Replicas>> {
             )));
         }
     }
-    Ok(all[rank].iter().map(|listing| shares[&(&listing.key, &listing.ranges)].clone()).collect())
+    Ok(all[rank].iter().map(|listed| shares[&(&listed.key, &listed.ranges)].clone()).collect())
 }
 
-fn share_out(
+fn shard(
     parameters: &[Parameter],
     replicas: &[Replicas],
     placement: StatePlacement<'_>,
     rank: usize,
-) -> Result<Vec<Shares>> {
+) -> Result<Vec<ParamShards>> {
     let parts = placement.sharding().map(|how| partition(parameters, replicas, how, rank));
     let parts = parts.transpose()?;
     let shares = |index: usize| {
-        let (parameter @ Parameter { share, .. }, ranks) = (&parameters[index], &replicas[index].0);
+        let parameter @ Parameter { share, .. } = &parameters[index];
+        let ranks = &replicas[index].ranks;
         let own = ranks.partition_point(|&other| other < rank);
-        let (terms, term_count) = parameter.terms.clone().unwrap_or((own..own + 1, ranks.len()));
+        let (partials, partial_count) =
+            parameter.partials.clone().unwrap_or((own..own + 1, ranks.len()));
         let units = deal(share.len().div_ceil(SLICE_UNIT), own, ranks.len());
         let [start, end] = [units.start, units.end].map(|at| share.len().min(at * SLICE_UNIT));
         let part = parts.as_ref().map_or(start..end, |parts| parts[index].clone());
@@ -200,16 +214,17 @@ fn share_out(
             StatePlacement::Function(function) => function(parameter)?,
             _ => sum.clone(),
         };
-        let (found, whole) = (state.global_shape(), share.global_shape());
+        let found = state.global_shape();
+        let whole = share.global_shape();
         ensure!(found == whole, "its shape is {whole:?}, but its state is placed as {found:?}");
         ensure!(state.reduction().is_none(), "its state cannot be partial");
         let gradient = if matches!(placement, StatePlacement::Stage1(_)) { share } else { &state };
-        Ok(Shares { terms, term_count, sum, gradient: gradient.clone(), state })
+        Ok(ParamShards { partials, partial_count, sum, gradient: gradient.clone(), state })
     };
     (0..parameters.len()).map(|i| shares(i).map_err(about(&parameters[i].key))).collect()
 }
 
-/// This rank's elements of each parameter. Those with the same replicas are shared out together.
+/// This rank's elements of each parameter. Those with the same replicas are sharded together.
 fn partition(
     parameters: &[Parameter],
     replicas: &[Replicas],
@@ -217,12 +232,12 @@ fn partition(
     rank: usize,
 ) -> Result<Vec<Range<usize>>> {
     let mut sets = BTreeMap::<_, Vec<usize>>::new();
-    for (index, (ranks, _)) in replicas.iter().enumerate() {
+    for (index, Replicas { ranks, .. }) in replicas.iter().enumerate() {
         sets.entry(ranks).or_default().push(index);
     }
     let mut parts = vec![0..0; parameters.len()];
     for (ranks, mut set) in sets {
-        set.sort_by_key(|&index| replicas[index].1);
+        set.sort_by_key(|&index| replicas[index].position);
         let sizes =
             set.iter().map(|&index| (parameters[index].share.len(), parameters[index].dtype));
         let partition = match sharding {

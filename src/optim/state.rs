@@ -1,16 +1,13 @@
 //! The optimizer's tensors by their keys, for checkpoints and resharding.
 
-use std::borrow::Cow;
-
-use super::slot::{Entries, Slot, Store};
-use super::{Optimizer, Reduced, keys};
+use super::param_state::{Entries, FlatBuffer, ParamState, cast, entry};
+use super::{Optimizer, Parameter, Reduced, WeightStorage, keys};
 use crate::comm::Communicator;
 use crate::comm::messages::settle;
 use crate::shard::entry::Entry;
 use crate::shard::reshard::reshard_entries;
 use crate::shard::{Share, StateDict};
-use crate::tensor::with_float;
-use crate::{Context, Result, View, ViewMut, ops};
+use crate::{Context, Result, View, ViewMut};
 
 impl Optimizer {
     /// Sets the weights and their masters. There is an f32 matrix for each parameter, with the
@@ -21,29 +18,30 @@ impl Optimizer {
         comm: &mut dyn Communicator,
         weights: impl IntoIterator<Item: Into<View<'a, f32>>>,
     ) -> Result<()> {
-        self.together(ctx, comm, |this, comm| {
-            let (all, weights) = (this.all(), weights.into_iter().map(|view| view.into().region));
-            let rows = this.as_rows("weight", &all, weights, |slot| slot.parameter.share.len())?;
-            let given = |(slot, row): (&Slot, _)| {
-                let entry = slot.entry("", &slot.parameter.share, row)?;
+        self.collective(ctx, comm, |this, comm| {
+            let all = this.all();
+            let weights = weights.into_iter().map(|view| view.into().region);
+            let rows =
+                this.as_rows("weight", &all, weights, |param| param.parameter.share.len())?;
+            let given = |(param, row): (&ParamState, _)| {
+                let entry = param.entry(&param.parameter.share, row)?;
                 entry.expect_usable(ctx, false).map(|()| entry)
             };
-            let from: Entries = this.slots.iter().zip(rows).map(given).collect::<Result<_>>()?;
-            let to = this.entries(&all, |slot| {
-                (&slot.shares.state, slot.master.as_ref().map_or(slot.part(), Store::home))
+            let from: Entries = this.params.iter().zip(rows).map(given).collect::<Result<_>>()?;
+            let to = this.entries(&all, |param| {
+                (
+                    &param.shards.state,
+                    param.master.as_ref().map_or(param.weight_shard(), FlatBuffer::location),
+                )
             })?;
             settle(ctx, comm)?;
             // SAFETY: the caller lends `from`, `to` is this value's, and no kernel is using it.
             unsafe { reshard_entries(ctx, comm, &from, &to) }?;
-            for slot in this.slots.iter().filter(|slot| slot.master.is_some()) {
-                // SAFETY: the master is this value's, which is borrowed uniquely.
-                let master = [unsafe { View::<f32>::wrap(slot.exact_part()) }];
-                with_float!(slot.parameter.dtype, W => {
-                    // SAFETY: so is the weight, which is not its master.
-                    ops::merge_subbatch_cast(ctx, master, unsafe { ViewMut::<W>::wrap(slot.part()) })
-                })?;
+            for param in this.params.iter().filter(|param| param.master.is_some()) {
+                // SAFETY: the two are disjoint and this value's, which is borrowed uniquely.
+                unsafe { cast(ctx, param.master_shard(), param.weight_shard()) }?;
             }
-            this.publish(ctx, comm)
+            this.all_gather_weights(ctx, comm)
         })
     }
 
@@ -77,7 +75,7 @@ impl Optimizer {
 
     /// What this rank keeps of the latest sums of gradients, before clipping, by parameter's key.
     pub fn gradients(&self) -> Result<StateDict<'_>> {
-        self.kept(&self.all()).map(|entries| dict(entries, false))
+        self.kept_gradients(&self.all()).map(|entries| dict(entries, false))
     }
 
     /// Sets this rank's part of the EMA to zeros. Nothing else ever does, so every rank calls it.
@@ -85,7 +83,9 @@ impl Optimizer {
     pub fn reset_ema(&mut self, ctx: &Context) -> Result<()> {
         self.settle_offload(ctx)?;
         let host = Context::cpu();
-        for ema in self.slots.iter().filter_map(|slot| slot.ema.as_ref()).map(Store::home) {
+        for ema in
+            self.params.iter().filter_map(|param| param.ema.as_ref()).map(FlatBuffer::location)
+        {
             let owner = if ema.place == ctx.place() { ctx } else { &host };
             // SAFETY: the EMA is this value's, and no kernel is using an offloaded one.
             owner.fill(unsafe { ViewMut::<f32>::wrap(ema) }, 0)?;
@@ -100,51 +100,74 @@ impl Optimizer {
     }
 
     fn state_entries(&self, ctx: &Context) -> Result<Entries> {
+        let places = self.params.iter().map(|p| (p.parameter.key(), p.shards.state.clone()));
+        let mut entries = self.entries_under(ctx, places)?;
+        for param in &self.params {
+            entries.extend(self.weight_entries(param)?);
+        }
+        Ok(entries)
+    }
+
+    /// All state but the weights, under a key and a share for each parameter's shard.
+    pub(super) fn entries_under<'a>(
+        &self,
+        ctx: &Context,
+        places: impl IntoIterator<Item = (&'a str, Share)>,
+    ) -> Result<Entries> {
         self.settle_offload(ctx)?;
-        let (one, steps) = (Share::whole([1])?, self.steps.view().region);
-        let mut entries =
-            vec![Cow::Owned(Entry::new(keys::STEPS.into(), one.clone(), steps, true)?)];
-        for (index, slot) in self.slots.iter().enumerate() {
-            entries.extend(self.weight_entries(slot)?);
-            entries.extend(moment_entries(slot)?);
-            entries.extend(state_entry(slot, keys::EMA, slot.ema.as_ref()).transpose()?);
+        let scalar = Share::whole([1])?;
+        let mut entries = vec![entry(keys::STEPS.into(), &scalar, self.steps.view().region)?];
+        for (index, (param, (key, share))) in self.params.iter().zip(places).enumerate() {
+            entries.extend(shard_entries(key, &share, param.masters().chain(param.moments()))?);
+            let ema = param.ema.iter().map(|ema| (keys::EMA, ema));
+            entries.extend(shard_entries(key, &share, ema)?);
             let powers = self.powers.view().region.slice_rows(index..=index)?;
             for (at, suffix) in keys::POWERS.into_iter().enumerate() {
-                entries.push(slot.entry(suffix, &one, powers.slice_cols(at..=at)?)?);
+                entries.push(entry(
+                    format!("{key}{suffix}"),
+                    &scalar,
+                    powers.slice_cols(at..=at)?,
+                )?);
             }
         }
         Ok(entries)
     }
 
-    /// Every lasting copy of a parameter's weights, and its master.
-    pub(super) fn weight_entries(&self, slot: &Slot) -> Result<Entries> {
-        let share = &slot.parameter.share;
-        let weight = slot.weight.as_ref().filter(|_| !self.lends_weights && !share.is_empty());
-        let weight = weight.map(|weight| slot.entry("", share, weight.region));
-        let part = state_entry(slot, "", slot.own_part.as_ref());
-        [weight, part, state_entry(slot, keys::MASTER, slot.master.as_ref())]
-            .into_iter()
-            .flatten()
-            .collect()
+    /// Every lasting copy of a parameter's weights.
+    pub(super) fn weight_entries(&self, param: &ParamState) -> Result<Entries> {
+        let Parameter { key, share, .. } = &param.parameter;
+        let whole = param.weight.iter().filter(|_| self.storage == WeightStorage::Owned);
+        let mut entries = shard_entries(key, share, whole.map(|weight| ("", weight)))?;
+        let shard = param.own_shard.iter().map(|shard| ("", shard));
+        entries.extend(shard_entries(key, &param.shards.state, shard)?);
+        Ok(entries)
     }
 }
 
-pub(super) fn moment_entries(slot: &Slot) -> Result<Entries> {
-    let named = keys::MOMENTS.into_iter().zip(&slot.moments);
-    named.filter_map(|(suffix, moment)| state_entry(slot, suffix, Some(moment))).collect()
+impl ParamState {
+    /// The master, if there is one, with the suffix of its key.
+    pub fn masters(&self) -> impl Iterator<Item = (&'static str, &FlatBuffer)> {
+        self.master.iter().map(|master| (keys::MASTER, master))
+    }
+
+    /// The same for both moments.
+    pub fn moments(&self) -> impl Iterator<Item = (&'static str, &FlatBuffer)> {
+        keys::MOMENTS.into_iter().zip(&self.moments)
+    }
 }
 
-fn state_entry(
-    slot: &Slot,
-    suffix: &str,
-    store: Option<&Store>,
-) -> Option<Result<Cow<'static, Entry>>> {
-    let store = store.filter(|_| !slot.shares.state.is_empty())?;
-    Some(slot.entry(suffix, &slot.shares.state, store.home()))
+/// An entry for each buffer, under `key` and its suffix. An empty share has none.
+pub(super) fn shard_entries<'a>(
+    key: &str,
+    share: &Share,
+    buffers: impl Iterator<Item = (&'static str, &'a FlatBuffer)>,
+) -> Result<Entries> {
+    let buffers = buffers.filter(|_| !share.is_empty());
+    buffers.map(|(suffix, data)| entry(format!("{key}{suffix}"), share, data.location())).collect()
 }
 
 /// The caller ties `'a` to a borrow of the optimizer, a unique one if the entries are writable.
-fn dict<'a>(entries: Entries, writable: bool) -> StateDict<'a> {
+pub(super) fn dict<'a>(entries: Entries, writable: bool) -> StateDict<'a> {
     let mut state = StateDict::new();
     state.entries.extend(entries.into_iter().map(|entry| Entry { writable, ..entry.into_owned() }));
     state

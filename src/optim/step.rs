@@ -1,9 +1,11 @@
 //! What happens in every step: reduce, clip, update and gather.
 
+use std::ops::Range;
+
+use super::param_state::{Entries, FlatBuffer, ParamState};
 use super::placement::about;
-use super::slot::{Entries, Slot, Store};
-use super::{Group, Optimizer, Reduced};
-use crate::comm::Communicator;
+use super::{Optimizer, ParamGroup, Reduced, WeightStorage};
+use crate::comm::{Communicator, abort_on_error};
 use crate::error::ensure;
 use crate::ops::{self, AdamwState};
 use crate::tensor::{Region, with_float};
@@ -22,7 +24,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(gradient_norm: f32, steps: i32) -> Self {
+    fn new(gradient_norm: f32, steps: i32) -> Self {
         let steps = steps.cast_unsigned().into();
         Self { gradient_norm, skipped: !gradient_norm.is_finite(), steps }
     }
@@ -33,25 +35,26 @@ impl Optimizer {
     /// one column. Under stage 3, its group must have been [gathered](Self::gather).
     pub fn weight(&self, parameter: usize) -> Result<View<'_, Dyn>> {
         self.expect_intact()?;
-        let count = self.slots.len();
+        let count = self.params.len();
         ensure!(parameter < count, "there is no parameter {parameter} among {count}");
-        let Slot { parameter, weight, .. } = &self.slots[parameter];
+        let ParamState { parameter, weight, .. } = &self.params[parameter];
         let weight = weight.as_ref().ok_or_else(|| {
-            let (key, group) = (&parameter.key, parameter.group);
-            Error::new(ErrorKind::Argument, format!("{key:?} is shared out: gather group {group}"))
+            let key = &parameter.key;
+            let group = parameter.group;
+            Error::new(ErrorKind::Argument, format!("{key:?} is sharded: gather group {group}"))
         })?;
         // SAFETY: the weight is this value's, which is borrowed for as long as the view.
         unsafe { View::wrap(weight.region) }.reshape(parameter.matrix_shape())
     }
 
-    /// Zeros for each parameter's gradient: this rank's terms one below the other, each shaped like
+    /// Zeros for each parameter's gradient: this rank's partials one below the other, each shaped like
     /// the [weight](Self::weight). Any other memory with as many elements and no gaps does as well.
     pub fn new_gradients(&self, ctx: &Context) -> Result<Vec<Matrix<f32>>> {
-        let zeros = |slot: &Slot| {
-            let [rows, cols] = slot.parameter.matrix_shape();
-            Matrix::zeros(ctx, [rows.saturating_mul(slot.shares.terms.len()), cols])
+        let zeros = |param: &ParamState| {
+            let [rows, cols] = param.parameter.matrix_shape();
+            Matrix::zeros(ctx, [rows.saturating_mul(param.shards.partials.len()), cols])
         };
-        self.slots.iter().map(zeros).collect()
+        self.params.iter().map(zeros).collect()
     }
 
     /// A whole step: [`reduce`](Self::reduce) for each group, then [`update`](Self::update). It
@@ -65,12 +68,13 @@ impl Optimizer {
         gradients: impl IntoIterator<Item: Into<ViewMut<'a, f32>>>,
         learning_rate: f32,
     ) -> Result<()> {
-        self.together(ctx, comm, |this, comm| {
+        self.collective(ctx, comm, |this, comm| {
             this.check_learning_rate(learning_rate)?;
             let rows = this.gradient_rows(ctx, &this.all(), gradients)?;
             for number in Vec::from_iter(this.groups.keys().copied()) {
-                let rows = Vec::from_iter(this.groups[&number].slots.iter().map(|&i| rows[i]));
+                let rows = Vec::from_iter(this.groups[&number].params.iter().map(|&i| rows[i]));
                 this.reduce_rows(ctx, comm, number, &rows)?;
+                clear(ctx, &rows)?;
             }
             this.update(ctx, comm, learning_rate)
         })
@@ -85,9 +89,10 @@ impl Optimizer {
         group: usize,
         gradients: impl IntoIterator<Item: Into<ViewMut<'a, f32>>>,
     ) -> Result<()> {
-        self.together(ctx, comm, |this, comm| {
-            let rows = this.gradient_rows(ctx, &this.group(group)?.slots, gradients)?;
-            this.reduce_rows(ctx, comm, group, &rows)
+        self.collective(ctx, comm, |this, comm| {
+            let rows = this.gradient_rows(ctx, &this.group(group)?.params, gradients)?;
+            this.reduce_rows(ctx, comm, group, &rows)?;
+            clear(ctx, &rows)
         })
     }
 
@@ -101,7 +106,7 @@ impl Optimizer {
         comm: &mut dyn Communicator,
         learning_rate: f32,
     ) -> Result<()> {
-        self.together(ctx, comm, |this, comm| {
+        self.collective(ctx, comm, |this, comm| {
             this.check_learning_rate(learning_rate)?;
             for (number, group) in &this.groups {
                 let is_reduced = group.reduced != Reduced::NotYet;
@@ -109,24 +114,32 @@ impl Optimizer {
             }
             this.groups.values_mut().for_each(|group| group.reduced = Reduced::NotYet);
             this.norm.clear(ctx)?;
-            for slot in &this.slots {
-                // SAFETY: the sum is this value's.
-                this.norm.add(ctx, unsafe { View::wrap(slot.sum()) })?;
+            for param in this.params.iter().filter(|param| param.gradient.is_some()) {
+                // SAFETY: the sum is this value's, or lent to it for the step.
+                let sum = unsafe { FlatBuffer::as_f32(ctx, param.sum()) }?;
+                // SAFETY: as above.
+                this.norm.add(ctx, unsafe { View::wrap(sum.region) })?;
             }
             this.norm.finish(ctx, comm, this.options.max_norm)?;
             this.intact = false;
-            (0..this.slots.len()).try_for_each(|index| this.adamw(ctx, index, learning_rate))?;
-            let (powers, steps) = (this.powers.view_mut(), Some(this.steps.view_mut()));
-            ops::advance(ctx, powers, steps, Some(&this.norm), &this.options.adamw)?;
-            for slot in &this.slots {
-                if let Some((ema, settings)) = slot.ema.as_ref().zip(this.options.ema) {
+            let updated = this.ranges_with_gradients();
+            for index in updated.iter().cloned().flatten() {
+                this.adamw(ctx, index, learning_rate)?;
+            }
+            let mut steps = Some(this.steps.view_mut());
+            for range in updated {
+                let powers = this.powers.view_mut().slice_rows(range)?;
+                ops::advance(ctx, powers, steps.take(), Some(&this.norm), &this.options.adamw)?;
+            }
+            for param in &this.params {
+                if let Some((ema, settings)) = param.ema.as_ref().zip(this.options.ema) {
                     // SAFETY: the two are disjoint, and this value is borrowed uniquely.
                     let (ema, master) =
-                        unsafe { (ViewMut::wrap(ema.region), View::wrap(slot.exact_part())) };
+                        unsafe { (ViewMut::wrap(ema.region), View::wrap(param.master_shard())) };
                     ops::ema(ctx, ema, master, settings, this.steps.view(), &this.norm)?;
                 }
             }
-            this.publish(ctx, comm)?;
+            this.all_gather_weights(ctx, comm)?;
             this.intact = true;
             Ok(())
         })
@@ -146,16 +159,17 @@ impl Optimizer {
         comm: &mut dyn Communicator,
         group: usize,
     ) -> Result<()> {
-        self.together(ctx, comm, |this, comm| {
-            let slots = this.group(group)?.slots.clone();
-            if !this.lends_weights {
+        self.collective(ctx, comm, |this, comm| {
+            let params = this.group(group)?.params.clone();
+            if this.storage != WeightStorage::Sharded {
                 return Ok(());
             }
             this.release(group);
             let lend = || {
-                for index in slots {
-                    let Slot { parameter, weight, .. } = &mut this.slots[index];
-                    *weight = Some(Store::scratch(ctx, parameter.share.len(), parameter.dtype)?);
+                for index in params {
+                    let ParamState { parameter, weight, .. } = &mut this.params[index];
+                    *weight =
+                        Some(FlatBuffer::scratch(ctx, parameter.share.len(), parameter.dtype)?);
                 }
                 this.fill_weights(ctx, comm, &this.groups[&group])
             };
@@ -165,29 +179,33 @@ impl Optimizer {
 
     /// Under stage 3, gives the memory of a group's gathered weights back to the context.
     pub fn release(&mut self, group: usize) {
-        if let Some(group) = self.groups.get(&group).filter(|_| self.lends_weights) {
-            group.slots.iter().for_each(|&index| self.slots[index].weight = None);
+        if let Some(group) =
+            self.groups.get(&group).filter(|_| self.storage == WeightStorage::Sharded)
+        {
+            group.params.iter().for_each(|&index| self.params[index].weight = None);
         }
     }
 
     /// Runs a call that all ranks make, so that none is left waiting for one that has failed.
-    pub(super) fn together(
+    pub(super) fn collective(
         &mut self,
         ctx: &Context,
         comm: &mut dyn Communicator,
         call: impl FnOnce(&mut Self, &mut dyn Communicator) -> Result<()>,
     ) -> Result<()> {
-        let ([rank, ranks], [found, among]) = (self.rank, [comm.rank(), comm.ranks()]);
-        let run = || {
+        abort_on_error(comm, |comm| {
             self.expect_context(ctx)?;
             self.expect_intact()?;
             ensure!(
-                [rank, ranks] == [found, among],
-                "the optimizer is for rank {rank} of {ranks}, not for rank {found} of {among}"
+                [self.rank, self.ranks] == [comm.rank(), comm.ranks()],
+                "the optimizer is for rank {} of {}, not for rank {} of {}",
+                self.rank,
+                self.ranks,
+                comm.rank(),
+                comm.ranks()
             );
             call(self, comm)
-        };
-        run().inspect_err(|error| comm.abort(error))
+        })
     }
 
     pub(super) fn expect_context(&self, ctx: &Context) -> Result<()> {
@@ -195,24 +213,37 @@ impl Optimizer {
     }
 
     pub(super) fn expect_intact(&self) -> Result<()> {
-        ensure!(self.intact, "an update failed halfway: load a checkpoint into `state_mut`");
+        ensure!(
+            self.intact,
+            "{}",
+            match self.storage {
+                WeightStorage::Borrowed => "a step failed halfway: load the optimizer's state",
+                _ => "an update failed halfway: load a checkpoint into `state_mut`",
+            }
+        );
         Ok(())
     }
 
     pub(super) fn all(&self) -> Vec<usize> {
-        (0..self.slots.len()).collect()
+        (0..self.params.len()).collect()
     }
 
-    /// Makes the weights follow a change of their parts.
-    pub(super) fn publish(&mut self, ctx: &Context, comm: &mut dyn Communicator) -> Result<()> {
+    /// Makes the weights follow a change of their shards. Under stage 3, that is to release them.
+    pub(super) fn all_gather_weights(
+        &mut self,
+        ctx: &Context,
+        comm: &mut dyn Communicator,
+    ) -> Result<()> {
         self.release_all();
-        let mut kept = self.groups.values().filter(|_| !self.lends_weights);
-        kept.try_for_each(|group| self.fill_weights(ctx, comm, group))
+        if self.storage == WeightStorage::Sharded {
+            return Ok(());
+        }
+        self.groups.values().try_for_each(|group| self.fill_weights(ctx, comm, group))
     }
 
     pub(super) fn release_all(&mut self) {
-        if self.lends_weights {
-            self.slots.iter_mut().for_each(|slot| slot.weight = None);
+        if self.storage == WeightStorage::Sharded {
+            self.params.iter_mut().for_each(|param| param.weight = None);
         }
     }
 
@@ -220,14 +251,14 @@ impl Optimizer {
     pub(super) fn gradient_rows<'a>(
         &self,
         ctx: &Context,
-        slots: &[usize],
+        params: &[usize],
         gradients: impl IntoIterator<Item: Into<ViewMut<'a, f32>>>,
     ) -> Result<Vec<Region>> {
         let gradients = gradients.into_iter().map(|gradient| gradient.into().region);
-        let rows = self.as_rows("gradient", slots, gradients, Slot::terms_len)?;
+        let rows = self.as_rows("gradient", params, gradients, ParamState::partials_len)?;
         let op = ctx.op("Optimizer")?;
-        for (&row, &index) in rows.iter().zip(slots) {
-            let key = &self.slots[index].parameter.key;
+        for (&row, &index) in rows.iter().zip(params) {
+            let key = &self.params[index].parameter.key;
             // SAFETY: the caller has lent the row.
             op.expect_here(format_args!("gradients[{key:?}]"), unsafe { View::<f32>::wrap(row) })?;
         }
@@ -238,42 +269,45 @@ impl Optimizer {
     pub(super) fn as_rows(
         &self,
         name: &str,
-        slots: &[usize],
+        params: &[usize],
         matrices: impl Iterator<Item = Region>,
-        len: impl Fn(&Slot) -> usize,
+        len: impl Fn(&ParamState) -> usize,
     ) -> Result<Vec<Region>> {
-        let (matrices, count) = (Vec::from_iter(matrices), slots.len());
+        let matrices = Vec::from_iter(matrices);
+        let count = params.len();
         ensure!(
             matrices.len() == count,
             "there are {} {name}s for {count} parameters",
             matrices.len()
         );
         let as_row = |(matrix, &index): (Region, &usize)| {
-            let (slot, shape) = (&self.slots[index], matrix.shape());
-            let (key, len) = (&slot.parameter.key, len(slot));
+            let param = &self.params[index];
+            let shape = matrix.shape();
+            let key = &param.parameter.key;
+            let len = len(param);
             ensure!(
                 matrix.len() == len,
                 "{key:?}: its {name} is {shape:?}, expected {len} elements"
             );
             matrix.reshape([1, len]).map_err(about(key))
         };
-        matrices.into_iter().zip(slots).map(as_row).collect()
+        matrices.into_iter().zip(params).map(as_row).collect()
     }
 
-    fn group(&self, number: usize) -> Result<&Group> {
+    fn group(&self, number: usize) -> Result<&ParamGroup> {
         let none = || Error::new(ErrorKind::Argument, format!("no parameter is in group {number}"));
         self.groups.get(&number).ok_or_else(none)
     }
 
-    fn check_learning_rate(&self, learning_rate: f32) -> Result<()> {
+    pub(super) fn check_learning_rate(&self, learning_rate: f32) -> Result<()> {
         self.options.adamw.learning_rate(learning_rate).check()?;
-        self.slots.iter().try_for_each(|Slot { parameter, .. }| {
+        self.params.iter().try_for_each(|ParamState { parameter, .. }| {
             parameter.adamw(&self.options, learning_rate).check().map_err(about(&parameter.key))
         })
     }
 
-    /// `rows` are lent uniquely, and have been checked.
-    fn reduce_rows(
+    /// Sums a group's partial gradients over the ranks. `rows` are lent, and have been checked.
+    pub(super) fn reduce_rows(
         &mut self,
         ctx: &Context,
         comm: &mut dyn Communicator,
@@ -285,21 +319,22 @@ impl Optimizer {
             let stale = self.groups.values_mut().filter(|g| g.reduced == Reduced::BeforeLoading);
             stale.for_each(|group| group.reduced = Reduced::NotYet);
         }
-        let Group { slots, reduce, spread, reduced, .. } = self.group(number)?;
+        let ParamGroup { params, reduce_scatter, all_gather_gradients, reduced, .. } =
+            self.group(number)?;
         ensure!(
             *reduced != Reduced::InThisStep,
             "the gradients of group {number} have been reduced in this step already"
         );
-        let terms = slots.iter().zip(rows).flat_map(|(&index, &row)| self.slots[index].terms(row));
-        let (terms, sums) = (terms.collect::<Result<Entries>>()?, self.sums(slots)?);
-        // SAFETY: these are the shares that were planned for. The caller lends the terms, and all
+        let partials =
+            params.iter().zip(rows).flat_map(|(&index, &row)| self.params[index].partials(row));
+        let partials = partials.collect::<Result<Entries>>()?;
+        let sums = self.sums(params)?;
+        // SAFETY: these are the shares that were planned for. The caller lends the partials, and all
         // else is this value's, which is borrowed uniquely.
         unsafe {
-            reduce.enqueue(ctx, comm, &terms, &sums)?;
-            spread.enqueue(ctx, comm, &sums, &self.kept(slots)?)?;
+            reduce_scatter.enqueue(ctx, comm, &partials, &sums)?;
+            all_gather_gradients.enqueue(ctx, comm, &sums, &self.kept_gradients(params)?)?;
         }
-        // SAFETY: the caller lends the rows uniquely.
-        rows.iter().try_for_each(|&row| ctx.fill(unsafe { ViewMut::<f32>::wrap(row) }, 0))?;
         self.groups.entry(number).and_modify(|group| group.reduced = Reduced::InThisStep);
         Ok(())
     }
@@ -309,31 +344,62 @@ impl Optimizer {
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
-        group: &Group,
+        group: &ParamGroup,
     ) -> Result<()> {
-        let weights = self.entries(&group.slots, |Slot { parameter, weight, .. }| {
+        let weights = self.entries(&group.params, |ParamState { parameter, weight, .. }| {
             (&parameter.share, weight.as_ref().expect("the weights have memory").region)
         })?;
         // SAFETY: these are the shares that were planned for, in this value's memory.
-        unsafe { group.gather.enqueue(ctx, comm, &self.parts(&group.slots)?, &weights) }
+        unsafe {
+            group.all_gather_weights.enqueue(
+                ctx,
+                comm,
+                &self.weight_shards(&group.params)?,
+                &weights,
+            )
+        }
+    }
+
+    /// The runs of parameters that this step updates. There is at least one, which may be empty.
+    fn ranges_with_gradients(&self) -> Vec<Range<usize>> {
+        let mut ranges = Vec::new();
+        let mut start = 0;
+        for run in self.params.split(|param| param.gradient.is_none()) {
+            if !run.is_empty() || ranges.is_empty() {
+                ranges.push(start..start + run.len());
+            }
+            start += run.len() + 1;
+        }
+        ranges
     }
 
     fn adamw(&mut self, ctx: &Context, index: usize, learning_rate: f32) -> Result<()> {
-        let (slot, powers) = (&self.slots[index], self.powers.view().slice_rows(index..=index)?);
-        let options = slot.parameter.adamw(&self.options, learning_rate);
-        // SAFETY: a slot's regions are disjoint, and this value is borrowed uniquely.
-        let gradient = unsafe { View::wrap(slot.gradient_of_part()) };
-        with_float!(slot.parameter.dtype, W => with_float!(self.options.moments, M => {
+        let param = &self.params[index];
+        let powers = self.powers.view().slice_rows(index..=index)?;
+        let mut options = param.parameter.adamw(&self.options, learning_rate);
+        options.follow_weight = self.storage == WeightStorage::Borrowed;
+        // A bf16 gradient is widened for the norm and again here, so only one is ever held in f32.
+        // SAFETY: a parameter's regions are disjoint, and this value is borrowed uniquely.
+        let widened = unsafe { FlatBuffer::as_f32(ctx, param.gradient_shard()) }?;
+        // SAFETY: as above.
+        let gradient = unsafe { View::wrap(widened.region) };
+        with_float!(param.parameter.dtype, W => with_float!(self.options.moments, M => {
             // SAFETY: as above.
-            let [first, second] = slot.moments.each_ref().map(|m| unsafe { ViewMut::<M>::wrap(m.region) });
+            let [first, second] = param.moments.each_ref().map(|m| unsafe { ViewMut::<M>::wrap(m.region) });
             let mut state = AdamwState::new(first, second, powers);
-            if let Some(master) = &slot.master {
+            if let Some(master) = &param.master {
                 // SAFETY: as above.
                 state = state.master(unsafe { ViewMut::wrap(master.region) });
             }
             // SAFETY: as above.
-            let weight = unsafe { ViewMut::<W>::wrap(slot.part()) };
-            ops::adamw(ctx, gradient, weight, state, Some(&self.norm), &options)
+            let weight = unsafe { ViewMut::<W>::wrap(param.weight_shard()) };
+            ops::adamw(ctx, gradient, weight, state, Some(&self.norm), options)
         }))
     }
+}
+
+/// Zeroes gradients that the caller has lent uniquely.
+fn clear(ctx: &Context, rows: &[Region]) -> Result<()> {
+    // SAFETY: `gradient_rows` made the rows of the caller's mutable views.
+    rows.iter().try_for_each(|&row| ctx.fill(unsafe { ViewMut::<f32>::wrap(row) }, 0))
 }

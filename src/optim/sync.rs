@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use super::Optimizer;
+use super::param_state::{Entries, FlatBuffer};
 use super::placement::ranges_of;
-use super::slot::{Entries, Store};
-use super::state::moment_entries;
+use super::state::shard_entries;
 use crate::comm::Communicator;
 use crate::comm::messages::{agree, all_gather, settle};
 use crate::shard::entry::Entry;
@@ -74,22 +74,28 @@ impl Optimizer {
             self.expect_intact()?;
             self.expect_context(ctx).and_then(|()| settle(ctx, group))?;
             let mut entries = Entries::new();
-            for slot in self.slots.iter().filter(|slot| slot.parameter.is_synced()) {
-                entries.extend(if options.weights { self.weight_entries(slot)? } else { vec![] });
-                entries.extend(if options.moments { moment_entries(slot)? } else { vec![] });
+            for param in self.params.iter().filter(|param| param.parameter.is_synced()) {
+                let key = param.parameter.key();
+                if options.weights {
+                    entries.extend(self.weight_entries(param)?);
+                    entries.extend(shard_entries(key, &param.shards.state, param.masters())?);
+                }
+                if options.moments {
+                    entries.extend(shard_entries(key, &param.shards.state, param.moments())?);
+                }
             }
             Ok(entries)
         };
         let entries = list();
         // Two ranks of one optimizer have different numbers, and one copy of what a stage has cut.
-        let numbers = all_gather(group, Ok(self.rank[0]))?;
+        let numbers = all_gather(group, Ok(self.rank))?;
         let apart = HashSet::<usize>::from_iter(numbers).len() < group.ranks();
         // SAFETY: the entries are this value's, which is borrowed uniquely, and no kernel uses them.
         unsafe { sync(ctx, group, entries, options.mode, apart) }
     }
 
     /// Like [`sync`](Self::sync), for the [gradients](Self::new_gradients) of all parameters, before
-    /// a step. A term is synced if every rank of the group computes it, for the same share.
+    /// a step. A partial is synced if every rank of the group computes it, for the same share.
     pub fn sync_gradients<'a>(
         &self,
         ctx: &Context,
@@ -98,8 +104,9 @@ impl Optimizer {
         mode: SyncMode,
     ) -> Result<()> {
         let entries = self.gradient_rows(ctx, &self.all(), gradients).and_then(|rows| {
-            let dense = self.slots.iter().zip(rows).filter(|(slot, _)| slot.parameter.is_synced());
-            dense.flat_map(|(slot, row)| slot.terms(row)).collect()
+            let dense =
+                self.params.iter().zip(rows).filter(|(param, _)| param.parameter.is_synced());
+            dense.flat_map(|(param, row)| param.partials(row)).collect()
         });
         // SAFETY: the caller lends the gradients uniquely.
         unsafe { sync(ctx, group, entries, mode, false) }
@@ -119,7 +126,7 @@ unsafe fn sync(
 ) -> Result<()> {
     let entries = agree(comm, entries)?;
     let identity = |Entry { key, share, .. }: &Entry| {
-        (key.clone(), ranges_of(share), share.elements(), share.term.map(|term| term.index))
+        (key.clone(), ranges_of(share), share.elements(), share.term.map(|partial| partial.index))
     };
     // A weight and its part are two places with one identity, if their shares are equal.
     let mut own = HashMap::<_, Vec<_>>::new();
@@ -127,7 +134,8 @@ unsafe fn sync(
     let all = all_gather(comm, Ok(Vec::from_iter(own.keys().cloned())))?;
     let mut holders = HashMap::<_, usize>::new();
     all.iter().flatten().for_each(|identity| *holders.entry(identity).or_default() += 1);
-    let (rank, ranks) = (comm.rank(), comm.ranks());
+    let rank = comm.rank();
+    let ranks = comm.ranks();
 
     let lacking = all.iter().flatten().find(|identity| required && holders[identity] < ranks);
     if let Some((key, ..)) = lacking {
@@ -138,11 +146,14 @@ unsafe fn sync(
     }
 
     // The sources are copies, so that nothing is read after it has been written.
-    let (mut from, mut to, mut copies) = (Entries::new(), Entries::new(), Vec::new());
+    let mut from = Entries::new();
+    let mut to = Entries::new();
+    let mut copies = Vec::new();
     let mut prepare = || {
         for identity in all[0].iter().filter(|identity| holders[identity] == ranks) {
-            let (places, (key, _, elements, term)) = (&own[identity], identity);
-            let name = format!("{key} {elements:?} {term:?} {:?}", identity.1);
+            let places = &own[identity];
+            let (key, _, elements, partial) = identity;
+            let name = format!("{key} {elements:?} {partial:?} {:?}", identity.1);
             let entry = |share, data| Entry::new(name.clone(), share, data, true).map(Cow::Owned);
             let whole = Share::whole([elements.len()])?;
             for &place in places {
@@ -153,7 +164,7 @@ unsafe fn sync(
                 SyncMode::Broadcast => whole,
                 SyncMode::Average => whole.partial(Reduction::Avg, rank, ranks)?,
             };
-            let copy = Store::scratch(ctx, elements.len(), places[0].dtype)?;
+            let copy = FlatBuffer::scratch(ctx, elements.len(), places[0].dtype)?;
             // SAFETY: the caller vouches for the entries, and the copy is new.
             unsafe { ctx.copy(View::<Dyn>::wrap(places[0]), ViewMut::wrap(copy.region)) }?;
             from.push(entry(source, copy.region)?);

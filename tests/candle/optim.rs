@@ -12,7 +12,7 @@ use crate::tensors::{CPU, expect_error, expect_near, noise, replace_storage, val
 
 tests! {
     every_candle_device: matches_candle, clips_and_skips, small_steps_add_up_in_bf16,
-        a_master_follows_its_variable, refuses_wrong_settings, a_gradient_may_be_a_variable;
+        micro_batches_add_up_in_f32, a_master_follows_its_variable, refuses_wrong_settings, a_gradient_may_be_a_variable;
     no_device: a_failed_norm_is_forgotten;
 }
 
@@ -84,6 +84,18 @@ fn small_steps_add_up_in_bf16(device: &Device) -> Outcome {
     let (var, mut optimizer, gradients) = creeping(device)?;
     (0..16).try_for_each(|_| optimizer.step(&gradients))?;
     ensure!(values(&var)? == [1.0 - 16.0 / 2048.0; 3]);
+    Ok(())
+}
+
+/// In bf16, a sum of these stops growing at 256.
+fn micro_batches_add_up_in_f32(device: &Device) -> Outcome {
+    let (_, mut optimizer, gradients) = creeping(device)?;
+    (0..299).try_for_each(|_| optimizer.accumulate(&gradients))?;
+    for count in [300.0, 1.0] {
+        optimizer.step(&gradients)?;
+        let norm = optimizer.report()?.gradient_norm;
+        ensure!((norm / (count * 3f32.sqrt()) - 1.0).abs() < 1e-6, "{norm} after {count}");
+    }
     Ok(())
 }
 

@@ -14,12 +14,13 @@ use fused_moe::shard::{ExpertMap, Share};
 
 use crate::common::{Outcome, tests};
 use crate::layer::{EXPERTS, HIDDEN, INNER, config, inputs};
-use crate::optim::params;
+use crate::optim::{params, store};
 use crate::tensors::{CPU, backward, expect_error, expect_near, noise, values, variable};
 
 tests! {
     every_candle_device: training_moves_between_numbers_of_ranks, balance_is_that_of_all_tokens;
-    no_device: copies_start_equal, the_first_failure_is_the_one_given, a_failure_reaches_the_other_ranks, experts_are_never_taken_for_copies,
+    no_device: copies_start_equal, replicas_share_out_their_state, own_variables_with_one_name_stay_apart,
+         the_first_failure_is_the_one_given, a_failure_reaches_the_other_ranks, experts_are_never_taken_for_copies,
         backward_passes_are_never_mixed_up, variables_of_single_experts_are_declared;
 }
 
@@ -27,7 +28,8 @@ const KEYS: [&str; 3] = ["gate.weight", "experts.gate_up_proj", "experts.down_pr
 
 /// Each rank draws other weights.
 fn weights(ranks: &Ranks, map: &VarMap, device: &Device) -> Outcome<Weights> {
-    let own = ExpertMap::blocks(EXPERTS, ranks.count())?.experts_of(ranks.rank()).len();
+    let own =
+        ExpertMap::blocks(EXPERTS, ranks.expert_ranks())?.experts_of(ranks.expert_rank()).len();
     let shapes = [vec![EXPERTS, HIDDEN], vec![own, 2 * INNER, HIDDEN], vec![own, HIDDEN, INNER]];
     for (key, shape) in KEYS.into_iter().zip(shapes) {
         let var = variable(&(noise(ranks.rank() as u64, shape)? / 4.0)?, DType::F32, device)?;
@@ -43,12 +45,23 @@ fn weights(ranks: &Ranks, map: &VarMap, device: &Device) -> Outcome<Weights> {
 }
 
 fn layer(ranks: &Ranks, weights: Weights) -> candle_core::Result<MoeLayer> {
-    MoeLayer::on_ranks(ranks, config(ranks.count()).unwrap(), weights, RouterOptions::softmax())
+    MoeLayer::on_ranks(
+        ranks,
+        config(ranks.expert_ranks()).unwrap(),
+        weights,
+        RouterOptions::softmax(),
+    )
 }
 
 /// Takes two steps between two checkpoints, and gives the last gradient norm.
-fn train(count: usize, device: &Device, from: Option<&Path>, to: &Path) -> Outcome<f32> {
-    let norms = Ranks::run(count, |ranks| -> Outcome<_> {
+fn train(
+    count: usize,
+    expert_ranks: usize,
+    device: &Device,
+    from: Option<&Path>,
+    to: &Path,
+) -> Outcome<f32> {
+    let norms = Ranks::run_with_replicas(count, expert_ranks, |ranks| -> Outcome<_> {
         let map = VarMap::new();
         let layer = layer(ranks, weights(ranks, &map, device)?)?;
         let mut optimizer = AdamW::on_ranks(ranks, &map, params())?.max_norm(1.0)?;
@@ -73,10 +86,12 @@ fn train(count: usize, device: &Device, from: Option<&Path>, to: &Path) -> Outco
 fn training_moves_between_numbers_of_ranks(device: &Device) -> Outcome {
     let folder = tempfile::tempdir()?;
     let path = |name| folder.path().join(name);
-    train(2, device, None, &path("start"))?;
-    let alone = train(1, device, Some(&path("start")), &path("one"))?;
-    let together = train(4, device, Some(&path("start")), &path("four"))?;
-    ensure!((together / alone - 1.0).abs() < 1e-5, "{together} and {alone}");
+    train(2, 2, device, None, &path("start"))?;
+    let alone = train(1, 1, device, Some(&path("start")), &path("one"))?;
+    for (name, expert_ranks) in [("four", 4), ("two replicas", 2), ("four replicas", 1)] {
+        let together = train(4, expert_ranks, device, Some(&path("start")), &path(name))?;
+        ensure!((together / alone - 1.0).abs() < 1e-5, "{together} and {alone}");
+    }
     let read = |name, key| {
         Ok::<_, anyhow::Error>(
             var_builder(Checkpoint::open(path(name))?, DType::F32, CPU).get_unchecked(key)?,
@@ -84,7 +99,9 @@ fn training_moves_between_numbers_of_ranks(device: &Device) -> Outcome {
     };
     for key in KEYS {
         let change = |name| Ok::<_, anyhow::Error>((read(name, key)? - read("start", key)?)?);
-        expect_near(key, &change("four")?, &change("one")?, 1e-4)?;
+        for name in ["four", "two replicas", "four replicas"] {
+            expect_near(key, &change(name)?, &change("one")?, 1e-4)?;
+        }
     }
     Ok(())
 }
@@ -99,6 +116,42 @@ fn copies_start_equal() -> Outcome {
         Ok([values(&layer.weights().router)?, values(&layer.weights().down)?])
     })?;
     ensure!(found[1..].iter().all(|[router, down]| *router == found[0][0] && *down != found[0][1]));
+    Ok(())
+}
+
+fn replicas_share_out_their_state() -> Outcome {
+    let found = Ranks::run_with_replicas(4, 2, |ranks| -> Outcome<_> {
+        let map = VarMap::new();
+        let layer = layer(ranks, weights(ranks, &map, CPU)?)?;
+        let optimizer = AdamW::on_ranks(ranks, &map, params())?;
+        let moments = State::on_ranks(ranks, &map).optimizer(&optimizer).lend(|_, _, state| {
+            let moments = state.shares().filter(|(key, _)| key.ends_with(".moment1_0"));
+            Ok(moments.map(|(_, share)| share.len()).sum::<usize>())
+        })?;
+        Ok((moments, values(&layer.weights().down)?))
+    })?;
+    let moments = Vec::from_iter(found.iter().map(|(moments, _)| *moments));
+    let whole = EXPERTS * HIDDEN * (1 + 3 * INNER);
+    ensure!(moments.iter().sum::<usize>() == whole, "{moments:?}");
+    ensure!(moments.iter().all(|&own| own < whole / 3), "{moments:?}");
+    ensure!(found[0].1 == found[2].1 && found[1].1 == found[3].1 && found[0].1 != found[1].1);
+    let uneven = Ranks::run_with_replicas(4, 3, |_| Outcome::Ok(()));
+    ensure!(uneven.is_err_and(|error| error.to_string().contains("equal expert-parallel groups")));
+    Ok(())
+}
+
+fn own_variables_with_one_name_stay_apart() -> Outcome {
+    let after_a_step = |ranks: &Ranks, seed: usize| -> Outcome<_> {
+        let map = VarMap::new();
+        let own = variable(&noise(seed as u64, 4)?, DType::F32, CPU)?;
+        map.data().lock().unwrap().insert("own".into(), own.clone());
+        ranks.set_share(&own, Share::whole([4])?)?;
+        let mut optimizer = AdamW::on_ranks(ranks, &map, params())?;
+        optimizer.step(&store([(&own, noise(10 + seed as u64, 4)?)])?)?;
+        values(&own)
+    };
+    let together = Ranks::run(2, |ranks| after_a_step(ranks, ranks.rank()))?;
+    ensure!(together == [after_a_step(&Ranks::solo(), 0)?, after_a_step(&Ranks::solo(), 1)?]);
     Ok(())
 }
 

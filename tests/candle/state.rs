@@ -1,14 +1,17 @@
 //! Saving and loading a `VarMap` and its optimizer.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering};
+
 use anyhow::ensure;
 use candle_core::{CpuStorage, DType, Device, Var};
 use candle_nn::{Optimizer, VarMap};
-use fused_moe::candle_0_11::{AdamW, State, var_builder};
+use fused_moe::candle_0_11::{AdamW, Ranks, State, var_builder};
 use fused_moe::checkpoint::{Checkpoint, ConvertOptions, Format, LoadOptions, convert};
-use fused_moe::comm::ThreadComm;
+use fused_moe::comm::{Communicator, ThreadComm};
 use fused_moe::optim::{Parameter, StatePlacement, shard_optimizer};
 use fused_moe::shard::Share;
-use fused_moe::{Context, ErrorKind};
+use fused_moe::{Context, Error, ErrorKind, View, ViewMut};
 
 use crate::common::{Outcome, tests};
 use crate::optim::{params, store};
@@ -17,7 +20,8 @@ use crate::tensors::{CPU, expect_error, noise, replace_storage, values, variable
 tests! {
     every_candle_device: resumes_bit_for_bit, a_misfit_changes_nothing, builds_frozen_tensors;
     cpu: the_sharded_optimizer_reads_the_same_keys;
-    no_device: holds_thousands_of_variables, half_a_step_is_refused, a_tied_head_moves_with_its_embedding;
+    no_device: holds_thousands_of_variables, a_broken_variable_changes_no_other, half_a_step_is_refused,
+        a_tied_head_moves_with_its_embedding;
 }
 
 struct Job {
@@ -133,35 +137,95 @@ fn holds_thousands_of_variables() -> Outcome {
     Ok(())
 }
 
-fn half_a_step_is_refused() -> Outcome {
-    let (folder, mut saved, mut torn) =
-        (tempfile::tempdir()?, Job::new(1, CPU)?, Job::new(1, CPU)?);
-    saved.state().save(folder.path())?;
-    torn.optimizer = AdamW::new(torn.vars.to_vec(), params())?;
-    replace_storage(&torn.vars[1], CpuStorage::F32(vec![]))?;
-    ensure!(torn.train(0..1).is_err() && values(&torn.vars[0])? != values(&saved.vars[0])?);
-    replace_storage(&torn.vars[1], CpuStorage::F32(vec![0.0; 5]))?;
+fn a_broken_variable_changes_no_other() -> Outcome {
+    let mut job = Job::new(1, CPU)?;
+    let before = values(&job.vars[0])?;
+    replace_storage(&job.vars[1], CpuStorage::F32(vec![]))?;
+    ensure!(job.train(0..1).is_err() && values(&job.vars[0])? == before);
+    replace_storage(&job.vars[1], CpuStorage::F32(vec![0.0; 5]))?;
+    job.train(0..1)
+}
 
-    // A load that fails, writes nothing or leaves the optimizer out mends nothing.
-    ensure!(torn.state().load(folder.path().join("absent")).is_err());
-    torn.state().load_from(&Checkpoint::open(folder.path())?, &LoadOptions::default().dry_run())?;
-    State::new(&torn.map)
-        .load_from(&Checkpoint::open(folder.path())?, &LoadOptions::default().subset())?;
-    for result in [
-        torn.optimizer.step(&Default::default()),
-        torn.state().save(folder.path()).map(drop),
-        torn.state().lend(|_, _, _| Ok(())),
-    ] {
-        expect_error(result, ErrorKind::Argument, &["a step failed halfway"])?;
+/// Fails the all-to-all at which a countdown ends, and then works on.
+struct Flaky(ThreadComm, Arc<AtomicIsize>);
+
+impl Communicator for Flaky {
+    fn rank(&self) -> usize {
+        self.0.rank()
     }
 
-    torn.state().load(folder.path())?;
-    let after_a_step = |job: &mut Job| {
+    fn ranks(&self) -> usize {
+        self.0.ranks()
+    }
+
+    fn all_gather(
+        &mut self,
+        ctx: &Context,
+        send: View<'_, u8>,
+        recv: ViewMut<'_, u8>,
+        rows: &[usize],
+    ) -> fused_moe::Result<()> {
+        self.0.all_gather(ctx, send, recv, rows)
+    }
+
+    fn all_to_all(
+        &mut self,
+        ctx: &Context,
+        send: View<'_, u8>,
+        send_rows: &[usize],
+        recv: ViewMut<'_, u8>,
+        recv_rows: &[usize],
+    ) -> fused_moe::Result<()> {
+        if self.1.fetch_sub(1, Ordering::Relaxed) == 1 {
+            return Err(Error::new(ErrorKind::Comm, "the link is down"));
+        }
+        self.0.all_to_all(ctx, send, send_rows, recv, recv_rows)
+    }
+
+    fn abort(&mut self, _: &Error) {}
+}
+
+fn half_a_step_is_refused() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    ThreadComm::run(2, |comm| {
+        let countdown = Arc::new(AtomicIsize::new(0));
+        let ranks =
+            Ranks::new(Flaky(std::mem::replace(comm, ThreadComm::solo()), countdown.clone()));
+        let mut job = Job::new(1, CPU)?;
+        job.optimizer = AdamW::on_ranks(&ranks, &job.map, params())?;
         job.train(0..1)?;
-        anyhow::Ok([values(&job.vars[0])?, values(&job.vars[1])?])
-    };
-    ensure!(after_a_step(&mut torn)? == after_a_step(&mut saved)?);
-    Ok(())
+        let weights = State::on_ranks(&ranks, &job.map);
+        weights.clone().optimizer(&job.optimizer).save(folder.path())?;
+        let after_a_step = |job: &mut Job| {
+            job.train(1..2)?;
+            anyhow::Ok([values(&job.vars[0])?, values(&job.vars[1])?])
+        };
+        let expected = after_a_step(&mut job)?;
+
+        // A step's first all-to-all has the gradients, and its second the updated weights.
+        countdown.store(2, Ordering::Relaxed);
+        ensure!(job.train(2..3).is_err());
+
+        // A load that fails, writes nothing or leaves the optimizer out mends nothing.
+        let weights = State::on_ranks(&ranks, &job.map);
+        let state = weights.clone().optimizer(&job.optimizer);
+        let saved = Checkpoint::open(folder.path())?;
+        ensure!(state.load(folder.path().join("absent")).is_err());
+        state.load_from(&saved, &LoadOptions::default().dry_run())?;
+        weights.load_from(&saved, &LoadOptions::default().subset())?;
+        for result in [
+            state.save(folder.path()).map(drop),
+            state.lend(|_, _, _| Ok(())),
+            job.optimizer.step(&Default::default()),
+        ] {
+            expect_error(result, ErrorKind::Argument, &["a step failed halfway"])?;
+        }
+
+        State::on_ranks(&ranks, &job.map).optimizer(&job.optimizer).load(folder.path())?;
+        ensure!(after_a_step(&mut job)? == expected);
+        Ok(())
+    })
+    .map(drop)
 }
 
 fn a_tied_head_moves_with_its_embedding() -> Outcome {

@@ -3,11 +3,11 @@
 use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::record;
-use crate::candle_0_11::device::checked;
 use crate::candle_0_11::memory::{
-    Output, borrow_some, column, expect_apart, expect_tokens, in_rows, leading, typed, with_indices,
+    Output, borrow_some, column, expect_apart, in_rows, leading, typed, with_indices,
 };
 use crate::candle_0_11::{borrow, borrow_mut, context, ensure};
+use crate::interop::{expect_same_tokens, take_fault};
 use crate::ops::{self, AuxLossOptions, Scope, ZLossOptions};
 use crate::{Context, View, ViewMut};
 
@@ -19,14 +19,16 @@ pub fn count_experts(ids: &Tensor, experts: usize, scope: Scope) -> Result<Tenso
         "{OP}: {experts} experts are more than {}",
         ops::MAX_EXPERTS
     );
-    let (device, ids) = (ids.device(), in_rows(ids)?);
-    let (ctx, ids) = (context(device)?, borrow(&ids)?);
+    let device = ids.device();
+    let ids = in_rows(ids)?;
+    let ctx = context(device)?;
+    let ids = borrow(&ids)?;
     let shape = match scope {
         Scope::Batch => vec![experts],
         Scope::Sequence(length) => vec![ids.untyped().rows().div_ceil(length.max(1)), experts],
     };
     let mut counts = Output::new(device, DType::U32, shape)?;
-    with_indices!(OP, "ids", ids, ids => checked(&ctx, ops::count_experts(&ctx, ids, counts.view()?, scope))?);
+    with_indices!(OP, "ids", ids, ids => take_fault(&ctx, ops::count_experts(&ctx, ids, counts.view()?, scope))?);
     counts.tensor()
 }
 
@@ -35,7 +37,8 @@ pub fn update_bias(counts: &Tensor, bias: &Tensor, rate: f32) -> Result<()> {
     const OP: &str = "update_bias";
     typed(OP, "bias", bias, DType::F32)?;
     expect_apart(OP, "counts", counts, &[bias])?;
-    let (ctx, counts) = (context(bias.device())?, in_rows(counts)?);
+    let ctx = context(bias.device())?;
+    let counts = in_rows(counts)?;
     let counts = borrow(&counts)?;
     borrow_mut(
         [bias],
@@ -97,11 +100,14 @@ fn loss(
 ) -> Result<Tensor> {
     ensure!(logits.rank() >= 2, "{op}: `logits` has shape {:?}, expected [.., E]", logits.dims());
     let logits = typed(op, "logits", logits, DType::F32)?;
-    padding.map_or(Ok(()), |mask| expect_tokens(op, "padding", mask.dims(), leading(&logits)))?;
-    let (input, padding) = (logits.clone(), column(op, "padding", padding, DType::U8)?);
+    padding
+        .map_or(Ok(()), |mask| expect_same_tokens(op, "padding", mask.dims(), leading(&logits)))?;
+    let input = logits.clone();
+    let padding = column(op, "padding", padding, DType::U8)?;
     let run = move |pass, mut out: Output| {
-        let (ctx, logits, padding) =
-            (context(input.device())?, borrow(&input)?, borrow_some(&padding)?);
+        let ctx = context(input.device())?;
+        let logits = borrow(&input)?;
+        let padding = borrow_some(&padding)?;
         let padding = padding.as_ref().map(|mask| mask.view()).transpose()?;
         kernel(&ctx, pass, logits.view()?, padding, out.view()?).map(|()| out)
     };

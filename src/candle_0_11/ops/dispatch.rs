@@ -6,11 +6,11 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::record;
-use crate::candle_0_11::device::checked;
 use crate::candle_0_11::memory::{
-    Output, borrow_some, expect_tokens, floats, in_rows, leading, typed, with_float, with_indices,
+    Output, borrow_some, floats, in_rows, leading, typed, with_float, with_indices,
 };
 use crate::candle_0_11::{Borrowed, borrow, context, ensure};
+use crate::interop::{expect_same_tokens, take_fault};
 use crate::ops::{self, PlanOptions, ZipGrads, ZipOptions};
 
 /// An [`ops::Plan`] whose sizes the host knows. Clones share it.
@@ -27,10 +27,11 @@ pub struct Plan {
 pub fn plan(ids: &Tensor, options: PlanOptions) -> Result<Plan> {
     ensure!(ids.rank() >= 2, "plan: `ids` has shape {:?}, expected [.., K]", ids.dims());
     let tokens = leading(ids).to_vec();
-    let (ctx, ids) = (context(ids.device())?, in_rows(ids)?);
+    let ctx = context(ids.device())?;
+    let ids = in_rows(ids)?;
     let ids = borrow(&ids)?;
     let tables =
-        with_indices!("plan", "ids", ids, ids => checked(&ctx, ops::plan(&ctx, ids, options))?);
+        with_indices!("plan", "ids", ids, ids => take_fault(&ctx, ops::plan(&ctx, ids, options))?);
     let offsets = tables.offsets().to_vec(&ctx)?.into_iter().map(|row| row as usize).collect();
     Ok(Plan { tables: Arc::new(tables), offsets, tokens })
 }
@@ -56,15 +57,16 @@ impl Plan {
 /// Copies the tokens `x` `[.., H]` into expert order, `[M, H]`, with zeros for padding.
 pub fn unzip(x: &Tensor, plan: &Plan) -> Result<Tensor> {
     let x = floats("unzip", "x", x)?;
-    expect_tokens("unzip", "x", leading(&x), &plan.tokens)?;
+    expect_same_tokens("unzip", "x", leading(&x), &plan.tokens)?;
     let mut rows = Output::new(x.device(), x.dtype(), (plan.rows(), x.dims()[x.rank() - 1]))?;
     let ctx = context(x.device())?;
     with_float!(x.dtype(), T => ops::unzip(&ctx, borrow(&x)?.view::<T>()?, plan.tables(), rows.view::<T>()?)?);
 
-    let (plan, shape) = (plan.clone(), x.shape().clone());
+    let plan = plan.clone();
+    let shape = x.shape().clone();
     record("unzip", rows, &[x], move |drows| {
-        let (ctx, mut dx) =
-            (context(drows.device())?, Output::new(drows.device(), drows.dtype(), &shape)?);
+        let ctx = context(drows.device())?;
+        let mut dx = Output::new(drows.device(), drows.dtype(), &shape)?;
         with_float!(drows.dtype(), T => ops::unzip_bwd(&ctx, borrow(drows)?.view::<T>()?, plan.tables(), dx.view::<T>()?)?);
         Ok(vec![Some(dx.tensor()?)])
     })
@@ -87,24 +89,28 @@ pub fn zip(y: &Tensor, plan: &Plan, weights: Option<&Tensor>) -> Result<Tensor> 
     );
     let weights =
         weights.map(|weights| typed("zip", "weights", weights, DType::F32)).transpose()?;
-    weights
-        .iter()
-        .try_for_each(|weights| expect_tokens("zip", "weights", leading(weights), &plan.tokens))?;
+    weights.iter().try_for_each(|weights| {
+        expect_same_tokens("zip", "weights", leading(weights), &plan.tokens)
+    })?;
     let mut out = Output::new(y.device(), y.dtype(), [&plan.tokens, &y.dims()[1..]].concat())?;
     let ctx = context(y.device())?;
     with_float!(y.dtype(), T => {
-        let (y, weights) = (borrow(&y)?, borrow_some(&weights)?);
+        let y = borrow(&y)?;
+        let weights = borrow_some(&weights)?;
         ops::zip(&ctx, y.view::<T>()?, plan.tables(), out.view::<T>()?, weighted(&weights)?)?
     });
 
-    let (plan, inputs) =
-        (plan.clone(), Vec::from_iter([y.clone()].into_iter().chain(weights.clone())));
+    let plan = plan.clone();
+    let inputs = Vec::from_iter([y.clone()].into_iter().chain(weights.clone()));
     record("zip", out, &inputs, move |dout| {
-        let (ctx, mut dy) = (context(y.device())?, Output::like(&y)?);
+        let ctx = context(y.device())?;
+        let mut dy = Output::like(&y)?;
         let mut dweights =
             weights.as_ref().filter(|weights| weights.track_op()).map(Output::like).transpose()?;
         with_float!(y.dtype(), T => {
-            let (dout, y, weights) = (borrow(dout)?, borrow(&y)?, borrow_some(&weights)?);
+            let dout = borrow(dout)?;
+            let y = borrow(&y)?;
+            let weights = borrow_some(&weights)?;
             let mut grads = ZipGrads::new(dy.view::<T>()?);
             if let Some(dweights) = &mut dweights {
                 grads = grads.dweights(dweights.view()?, y.view()?);

@@ -44,8 +44,10 @@ macro_rules! with_scales {
 /// Quantises `x` `[.., C]`. It has no gradient. See [`ops::quantize`].
 pub fn quantize(x: &Tensor, scheme: Scheme) -> Result<Quantized> {
     expect_no_gradient("quantize", "x", x)?;
-    let (device, x) = (x.device(), floats("quantize", "x", x)?);
-    let (ctx, values) = (context(device)?, borrow(&x)?);
+    let device = x.device();
+    let x = floats("quantize", "x", x)?;
+    let ctx = context(device)?;
+    let values = borrow(&x)?;
     let mut codes = Output::new(device, DType::F8E4M3, x.shape())?;
     with_scales!(scheme, S, dtype => {
         let shape = scheme.scale_shape(values.untyped().shape());
@@ -62,11 +64,14 @@ pub fn dequantize(x: &Quantized, dtype: DType) -> Result<Tensor> {
     expect_float(OP, "dtype", dtype)?;
     expect_no_gradient(OP, "codes", &x.codes)?;
     expect_no_gradient(OP, "scales", &x.scales)?;
-    let (device, codes) = (x.codes.device(), typed(OP, "codes", &x.codes, DType::F8E4M3)?);
-    let (ctx, mut out) = (context(device)?, Output::new(device, dtype, codes.shape())?);
+    let device = x.codes.device();
+    let codes = typed(OP, "codes", &x.codes, DType::F8E4M3)?;
+    let ctx = context(device)?;
+    let mut out = Output::new(device, dtype, codes.shape())?;
     with_scales!(x.scheme, S, scale_type => {
         let scales = typed(OP, "scales", &x.scales, scale_type)?;
-        let (codes, scales) = (borrow(&codes)?, borrow(&scales)?);
+        let codes = borrow(&codes)?;
+        let scales = borrow(&scales)?;
         let x = QuantizedView::new(codes.view::<F8E4M3>()?, scales.view::<S>()?, x.scheme)?;
         with_float!(dtype, Y => ops::dequantize(&ctx, x, out.view::<Y>()?, Default::default())?);
     });

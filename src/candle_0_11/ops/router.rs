@@ -3,8 +3,9 @@
 use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::record;
-use crate::candle_0_11::memory::{Output, borrow_some, column, expect_tokens, leading, typed};
+use crate::candle_0_11::memory::{Output, borrow_some, column, leading, typed};
 use crate::candle_0_11::{borrow, context, ensure};
+use crate::interop::expect_same_tokens;
 use crate::ops::{self, Score};
 
 /// [`ops::RouterOptions`] with tensors.
@@ -62,7 +63,8 @@ impl RouterOptions {
     fn lend(&self, work: impl FnOnce(ops::RouterOptions<'_>) -> Result<()>) -> Result<()> {
         let bias = column("router", "bias", self.bias.as_ref(), DType::F32)?;
         let padding = column("router", "padding", self.padding.as_ref(), DType::U8)?;
-        let (bias, padding) = (borrow_some(&bias)?, borrow_some(&padding)?);
+        let bias = borrow_some(&bias)?;
+        let padding = borrow_some(&padding)?;
         let mut options = self.plain;
         if let Some(bias) = &bias {
             options = options.bias(bias.view()?);
@@ -95,20 +97,26 @@ pub fn router(logits: &Tensor, topk: usize, options: &RouterOptions) -> Result<R
     let masks = options.padding.iter();
     masks
         .map(Tensor::dims)
-        .try_for_each(|mask| expect_tokens("router", "padding", mask, leading(&logits)))?;
+        .try_for_each(|mask| expect_same_tokens("router", "padding", mask, leading(&logits)))?;
     let mut ids = Output::per_row(&logits, DType::U32, topk)?;
     let mut weights = Output::per_row(&logits, DType::F32, topk)?;
     options.lend(|options| {
-        let (ctx, logits) = (context(logits.device())?, borrow(&logits)?);
+        let ctx = context(logits.device())?;
+        let logits = borrow(&logits)?;
         Ok(ops::router(&ctx, logits.view()?, ids.view()?, weights.view()?, options)?)
     })?;
 
     let ids = ids.tensor()?;
     let padding = options.padding.clone();
-    let (input, chosen, options) = (logits.clone(), ids.clone(), options.clone());
+    let input = logits.clone();
+    let chosen = ids.clone();
+    let options = options.clone();
     let weights = record("router", weights, std::slice::from_ref(&logits), move |dweights| {
-        let (ctx, mut dlogits) = (context(input.device())?, Output::like(&input)?);
-        let (logits, ids, dweights) = (borrow(&input)?, borrow(&chosen)?, borrow(dweights)?);
+        let ctx = context(input.device())?;
+        let mut dlogits = Output::like(&input)?;
+        let logits = borrow(&input)?;
+        let ids = borrow(&chosen)?;
+        let dweights = borrow(dweights)?;
         options.lend(|options| {
             let ids = ids.untyped().reinterpret::<i32>()?;
             Ok(ops::router_bwd(

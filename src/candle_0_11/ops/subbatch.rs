@@ -2,19 +2,18 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::ViewMut;
 use crate::candle_0_11::autograd::{expect_no_gradient, record};
-use crate::candle_0_11::device::checked;
 use crate::candle_0_11::memory::{
     Output, cast, expect_apart, expect_float, floats, in_rows, typed, with_float, with_indices,
     write,
 };
-use crate::candle_0_11::{borrow, context, refusal};
+use crate::candle_0_11::{argument_error, borrow, context};
+use crate::interop::take_fault;
 use crate::ops::{self, DistinctIndices};
 
 /// Checks that there are chunks, all matrices of one type. Gives the first, and their rows together.
 fn check_chunks<'a>(op: &str, name: &str, chunks: &'a [Tensor]) -> Result<(&'a Tensor, usize)> {
-    let first = chunks.first().ok_or_else(|| refusal(format!("{op}: `{name}` is empty")))?;
+    let first = chunks.first().ok_or_else(|| argument_error(format!("{op}: `{name}` is empty")))?;
     expect_float(op, name, first.dtype())?;
     let rows = chunks.iter().map(|chunk| Ok(typed(op, name, chunk, first.dtype())?.dims2()?.0));
     Ok((first, rows.sum::<Result<_>>()?))
@@ -26,19 +25,22 @@ fn check_chunks<'a>(op: &str, name: &str, chunks: &'a [Tensor]) -> Result<(&'a T
 /// The chunks `acc` are separate tensors. `index` `[n]` names no token twice.
 pub fn tokens_zip_unique_add_subbatch(acc: &[Tensor], index: &Tensor, y: &Tensor) -> Result<()> {
     const OP: &str = "tokens_zip_unique_add_subbatch";
-    let ((first, tokens), chunks) = (check_chunks(OP, "acc", acc)?, Vec::from_iter(acc));
+    let (first, tokens) = check_chunks(OP, "acc", acc)?;
+    let chunks = Vec::from_iter(acc);
     acc.iter().try_for_each(|chunk| expect_no_gradient(OP, "acc", chunk))?;
     expect_no_gradient(OP, "y", y)?;
-    let (ctx, index, y) = (context(first.device())?, in_rows(index)?, floats(OP, "y", y)?);
+    let ctx = context(first.device())?;
+    let index = in_rows(index)?;
+    let y = floats(OP, "y", y)?;
     expect_apart(OP, "y", &y, &chunks)?;
     let index = {
         let index = borrow(&index)?;
-        with_indices!(OP, "index", index, index => checked(&ctx, DistinctIndices::new(&ctx, index, tokens))?)
+        with_indices!(OP, "index", index, index => take_fault(&ctx, DistinctIndices::new(&ctx, index, tokens))?)
     };
     write(&chunks, |chunks| {
         with_float!(first.dtype(), A => with_float!(y.dtype(), Y => {
-            // SAFETY: the regions are this closure's alone and hold `A`, and each is wrapped once.
-            let acc = chunks.iter().map(|&chunk| unsafe { ViewMut::<A>::wrap(chunk) });
+            let acc = chunks.into_iter().map(|chunk| chunk.typed::<A>());
+            let acc = acc.collect::<crate::Result<Vec<_>>>()?;
             Ok(ops::tokens_zip_unique_add_subbatch(&ctx, acc, &index, borrow(&y)?.view::<Y>()?)?)
         }))
     })
@@ -51,9 +53,10 @@ pub fn merge_subbatch_cast(chunks: &[Tensor], dtype: DType) -> Result<Tensor> {
     expect_float(OP, "dtype", dtype)?;
     let chunks = chunks.iter().map(in_rows).collect::<Result<Vec<_>>>()?;
     let (first, rows) = check_chunks(OP, "chunks", &chunks)?;
-    let (ctx, mut out) =
-        (context(first.device())?, Output::new(first.device(), dtype, (rows, first.dim(1)?))?);
-    let (chunk_type, chunk_rows) = (first.dtype(), first.dim(0)?);
+    let ctx = context(first.device())?;
+    let mut out = Output::new(first.device(), dtype, (rows, first.dim(1)?))?;
+    let chunk_type = first.dtype();
+    let chunk_rows = first.dim(0)?;
     with_float!(chunk_type, X => with_float!(dtype, Y => {
         let borrowed = chunks.iter().map(borrow).collect::<Result<Vec<_>>>()?;
         let views = borrowed.iter().map(|chunk| chunk.view::<X>()).collect::<Result<Vec<_>>>()?;

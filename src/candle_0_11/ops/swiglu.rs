@@ -11,15 +11,18 @@ use crate::ops::{self, SwigluGrads, SwigluOptions};
 /// [clamp](SwigluOptions::clamp).
 pub fn swiglu(x: &Tensor, options: SwigluOptions<'static>) -> Result<Tensor> {
     let x = floats("swiglu", "x", x)?;
-    let (ctx, mut y) =
-        (context(x.device())?, Output::per_row(&x, x.dtype(), x.dims()[x.rank() - 1] / 2)?);
+    let ctx = context(x.device())?;
+    let mut y = Output::per_row(&x, x.dtype(), x.dims()[x.rank() - 1] / 2)?;
     with_float!(x.dtype(), T => ops::swiglu(&ctx, borrow(&x)?.view::<T>()?, y.view::<T>()?, options)?);
 
     let inputs = [x.clone()];
     record("swiglu", y, &inputs, move |dy| {
-        let (ctx, mut dx) = (context(x.device())?, Output::like(&x)?);
+        let ctx = context(x.device())?;
+        let mut dx = Output::like(&x)?;
         with_float!(x.dtype(), T => {
-            let (x, dy, grads) = (borrow(&x)?, borrow(dy)?, SwigluGrads::new(dx.view::<T>()?));
+            let x = borrow(&x)?;
+            let dy = borrow(dy)?;
+            let grads = SwigluGrads::new(dx.view::<T>()?);
             ops::swiglu_bwd(&ctx, x.view::<T>()?, dy.view::<T>()?, grads, options)?
         });
         Ok(vec![Some(dx.tensor()?)])

@@ -41,7 +41,8 @@ pub(super) fn start(timeout: Duration) -> Result<Link> {
         "MPI has been started before: a program that starts it itself uses `MpiComm::adopt`"
     );
     // SAFETY: it is a constant.
-    let (wanted, mut level) = (unsafe { ffi::RSMPI_THREAD_FUNNELED }, 0);
+    let wanted = unsafe { ffi::RSMPI_THREAD_FUNNELED };
+    let mut level = 0;
     // SAFETY: MPI has not been started, and needs no arguments.
     let started = within(timeout, "MPI_Init_thread", || unsafe {
         ffi::MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), wanted, &mut level)

@@ -1,6 +1,6 @@
 //! The protocol between MPI ranks.
 //!
-//! In a call, each pair of ranks compares its terms, and then moves the data in rounds. Apart from
+//! In a call, each pair of ranks compares its headers, and then moves the data in rounds. Apart from
 //! that, each rank sends every other one farewell, when it fails or leaves.
 
 use std::ffi::c_int;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::raw::{ANY_RANK, Comm, Transfers};
 use crate::comm::comm_error;
-use crate::comm::remote::{self, Link as _, Parts, Peer, Terms, poll};
+use crate::comm::remote::{self, CallHeader, Link as _, Peer, PeerBuffers, poll};
 use crate::device::{Staging, zeroed_vec};
 use crate::{Context, Result, View, ViewMut};
 
@@ -87,8 +87,9 @@ impl Link {
             let mut next = match self.next_farewell.take() {
                 Some(next) => next,
                 None => {
-                    let incoming = (vec![0; FAREWELL_BYTES], [(ANY_RANK, FAREWELL_BYTES)]);
-                    Transfers::start(&self.comm, FAREWELL_TAG, (Vec::new(), []), incoming)?
+                    let incoming = vec![0; FAREWELL_BYTES];
+                    let receives = [(ANY_RANK, FAREWELL_BYTES)];
+                    Transfers::start(&self.comm, FAREWELL_TAG, Vec::new(), [], incoming, receives)?
                 }
             };
             if !next.advance()? {
@@ -112,13 +113,14 @@ impl Link {
 
     fn say_farewell(&mut self, to: impl Fn(&Self, usize) -> Farewell) -> Result<Transfers> {
         self.has_left = true;
-        let (mut bytes, mut sends) = (Vec::new(), Vec::new());
+        let mut bytes = Vec::new();
+        let mut sends = Vec::new();
         for rank in self.others() {
             let start = bytes.len();
             bytes.extend(postcard::to_stdvec(&to(self, rank)).expect("it is plain data"));
             sends.push((rank, start..bytes.len()));
         }
-        Transfers::start(&self.comm, FAREWELL_TAG, (bytes, sends), (Vec::new(), []))
+        Transfers::start(&self.comm, FAREWELL_TAG, bytes, sends, Vec::new(), [])
     }
 
     /// Tells the others that this rank is done, and waits until they all are.
@@ -165,20 +167,22 @@ impl Link {
         Ok(transfers.into_buffers())
     }
 
-    fn compare_terms(&mut self, parts: &Parts<'_>, timeout: Duration) -> Result<()> {
-        const SIZE: usize = size_of::<Terms>();
+    fn compare_headers(&mut self, parts: &PeerBuffers<'_>, timeout: Duration) -> Result<()> {
+        const SIZE: usize = size_of::<CallHeader>();
         let ranks = parts.peers.iter().map(|peer| peer.rank);
         let sends = ranks.clone().enumerate().map(|(i, rank)| (rank, i * SIZE..(i + 1) * SIZE));
-        let incoming = (vec![0; parts.peers.len() * SIZE], ranks.map(|rank| (rank, SIZE)));
-        let transfers = Transfers::start(&self.comm, CALL_TAG, (parts.terms(), sends), incoming)?;
-        parts.check_terms(&self.complete(transfers, timeout)?.1)
+        let incoming = vec![0; parts.peers.len() * SIZE];
+        let receives = ranks.map(|rank| (rank, SIZE));
+        let transfers =
+            Transfers::start(&self.comm, CALL_TAG, parts.headers(), sends, incoming, receives)?;
+        parts.check_headers(&self.complete(transfers, timeout)?.1)
     }
 
     /// Moves the bytes at `window` of each peer's part, as far as it has any.
     fn round(
         &mut self,
         ctx: &Context,
-        parts: &mut Parts<'_>,
+        parts: &mut PeerBuffers<'_>,
         window: Range<usize>,
         timeout: Duration,
     ) -> Result<()> {
@@ -191,7 +195,8 @@ impl Link {
         let mut staged: Vec<(Range<usize>, Range<usize>)> = Vec::new();
         let mut sends = Vec::new();
         for peer in &parts.peers {
-            let (source, end) = (cut(&peer.sent), staged.last().map_or(0, |(_, at)| at.end));
+            let source = cut(&peer.sent);
+            let end = staged.last().map_or(0, |(_, at)| at.end);
             if staged.last().is_none_or(|(last, _)| *last != source) {
                 staged.push((source.clone(), end..end + source.len()));
             }
@@ -206,7 +211,7 @@ impl Link {
         let receives = parts.peers.iter().map(|peer| (peer.rank, cut(&peer.received).len()));
         grow(&mut incoming, receives.clone().map(|(_, len)| len).sum())?;
         let transfers =
-            Transfers::start(&self.comm, CALL_TAG, (outgoing, sends), (incoming, receives))?;
+            Transfers::start(&self.comm, CALL_TAG, outgoing, sends, incoming, receives)?;
         self.spare = self.complete(transfers, timeout)?;
 
         let mut arrived = self.spare.1.as_slice();
@@ -230,12 +235,17 @@ fn grow(buffer: &mut Vec<u8>, len: usize) -> Result<()> {
 }
 
 impl remote::Link for Link {
-    fn exchange(&mut self, ctx: &Context, mut parts: Parts<'_>, timeout: Duration) -> Result<()> {
+    fn exchange(
+        &mut self,
+        ctx: &Context,
+        mut parts: PeerBuffers<'_>,
+        timeout: Duration,
+    ) -> Result<()> {
         if self.has_left {
             return Err(comm_error("this rank has left the group"));
         }
         parts.peers.iter().for_each(|peer| self.calls[peer.rank] += 1);
-        self.compare_terms(&parts, timeout)?;
+        self.compare_headers(&parts, timeout)?;
         parts.keep_own(ctx)?;
         // Rounds bound the staging memory, and keep every count far below MPI's limit of 2^31.
         let share = (Staging::BYTES / parts.peers.len().max(1)).max(MIN_SHARE);

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use super::remote::{Group, forward_to_group};
+use super::remote::{ProcessGroup, forward_to_group};
 use crate::{Error, Result};
 use link::Link;
 
@@ -38,7 +38,7 @@ use link::Link;
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct MpiComm(Group<Link>);
+pub struct MpiComm(ProcessGroup<Link>);
 
 impl MpiComm {
     /// Whether `mpirun`, `mpiexec` or an `srun` set up for MPI started this process, judging by the
@@ -100,7 +100,7 @@ impl MpiComm {
     }
 
     fn whole(link: Link, timeout: Duration) -> Self {
-        Self(Group::whole(link.rank(), link.ranks(), link, timeout))
+        Self(ProcessGroup::whole(link.rank(), link.ranks(), link, timeout))
     }
 
     /// Sets how long a call on this group waits for the other ranks.

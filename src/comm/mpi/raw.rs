@@ -17,7 +17,8 @@ pub(super) fn check(function: &str, status: c_int) -> Result<()> {
     if status == ffi::MPI_SUCCESS as c_int {
         return Ok(());
     }
-    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    let mut text = [0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1];
+    let mut len = 0;
     // SAFETY: the buffer has the size that MPI asks for.
     unsafe { ffi::MPI_Error_string(status, text.as_mut_ptr().cast(), &mut len) };
     let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
@@ -69,12 +70,15 @@ impl Comm {
             if !made {
                 return Err(comm_error(format!("not all ranks joined within {timeout:?}")));
             }
-            let (handle, mut rank, mut ranks) = (*Box::from_raw(copy), 0, 0);
+            let handle = *Box::from_raw(copy);
+            let mut rank = 0;
+            let mut ranks = 0;
             let status = ffi::MPI_Comm_set_errhandler(handle, ffi::RSMPI_ERRORS_RETURN);
             check("MPI_Comm_set_errhandler", status)?;
             check("MPI_Comm_rank", ffi::MPI_Comm_rank(handle, &mut rank))?;
             check("MPI_Comm_size", ffi::MPI_Comm_size(handle, &mut ranks))?;
-            let (rank, ranks) = (rank as usize, ranks as usize);
+            let rank = rank as usize;
+            let ranks = ranks as usize;
             Ok(Self { handle, rank, ranks, _on_one_thread: std::marker::PhantomData })
         }
     }
@@ -113,8 +117,10 @@ impl Transfers {
     pub fn start(
         comm: &Comm,
         tag: c_int,
-        (outgoing, sends): (Vec<u8>, impl IntoIterator<Item = (usize, Range<usize>)>),
-        (incoming, receives): (Vec<u8>, impl IntoIterator<Item = (usize, usize)>),
+        outgoing: Vec<u8>,
+        sends: impl IntoIterator<Item = (usize, Range<usize>)>,
+        incoming: Vec<u8>,
+        receives: impl IntoIterator<Item = (usize, usize)>,
     ) -> Result<Self> {
         comm.require_alive()?;
         let mut all = Self { outgoing, incoming, requests: Vec::new(), unfinished: Vec::new() };
@@ -140,7 +146,8 @@ impl Transfers {
             })?;
         }
         for (peer, range) in sends.into_iter().filter(|(_, range)| !range.is_empty()) {
-            let (len, part) = (int(range.len()), all.outgoing[range].as_ptr());
+            let len = int(range.len());
+            let part = all.outgoing[range].as_ptr();
             // SAFETY: the bytes are not changed or freed until the request is done.
             post("MPI_Isend", peer, &|request| unsafe {
                 ffi::MPI_Isend(part.cast(), len, byte, int(peer), tag, comm.handle, request)
@@ -155,7 +162,8 @@ impl Transfers {
         if self.requests.is_empty() {
             return Ok(true);
         }
-        let (mut count, mut finished) = (0, vec![0; self.requests.len()]);
+        let mut count = 0;
+        let mut finished = vec![0; self.requests.len()];
         // SAFETY: the requests are live or null, and there is room for the index of each.
         let status = unsafe {
             ffi::MPI_Testsome(

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use cudarc::driver::{DriverError, sys};
 
-use super::peers::{Seat, share_pool};
+use super::peers::{RankLocation, share_pool};
 use super::raw::{Comm, Message, Nccl};
-use crate::comm::remote::{self, Link as _, Parts, Peer, Terms, poll, report};
+use crate::comm::remote::{self, CallHeader, Link as _, Peer, PeerBuffers, poll, report};
 use crate::comm::{Communicator, comm_error, messages};
 use crate::device::Backend;
 use crate::device::cuda::Cuda;
@@ -60,7 +60,8 @@ fn in_time(timeout: Duration, done: impl FnMut() -> Result<bool>) -> Result<()> 
 
 impl Link {
     pub fn new(ctx: &Context, bootstrap: &mut dyn Communicator, timeout: Duration) -> Result<Self> {
-        let (rank, ranks) = (bootstrap.rank(), bootstrap.ranks());
+        let rank = bootstrap.rank();
+        let ranks = bootstrap.ranks();
         let prepare = || {
             let stream = bind(ctx)?.stream().context().new_stream().map_err(driver_error)?;
             let nccl = Nccl::get()?;
@@ -68,11 +69,11 @@ impl Link {
             Ok((nccl, Context::on(Backend::Cuda(Cuda::on_stream(stream)?)), id))
         };
         let (nccl, staging, id) = messages::agree(bootstrap, prepare())?;
-        let own = bind(ctx).map(|cuda| (id, Seat::of(cuda.stream().context())));
-        let (ids, seats): (Vec<_>, Vec<_>) =
+        let own = bind(ctx).map(|cuda| (id, RankLocation::of(cuda.stream().context())));
+        let (ids, locations): (Vec<_>, Vec<_>) =
             messages::all_gather(bootstrap, own)?.into_iter().unzip();
         let join = || {
-            share_pool(bind(ctx)?.stream().context(), &seats).map_err(driver_error)?;
+            share_pool(bind(ctx)?.stream().context(), &locations).map_err(driver_error)?;
             let comm = Comm::join(nccl, &ids[0], rank, ranks)?;
             in_time(timeout, || comm.is_ready()).map(|()| comm)
         };
@@ -89,12 +90,15 @@ impl Link {
     fn enqueue(
         &mut self,
         ctx: &Context,
-        (send, recv): (View<'_, u8>, ViewMut<'_, u8>),
+        send: View<'_, u8>,
+        recv: ViewMut<'_, u8>,
         peers: &[Peer],
         timeout: Duration,
     ) -> Result<()> {
-        let (spare, cuda) = (bind(&self.staging)?.stream(), bind(ctx)?);
-        let (ours, stream) = (spare.context(), cuda.stream());
+        let spare = bind(&self.staging)?.stream();
+        let cuda = bind(ctx)?;
+        let ours = spare.context();
+        let stream = cuda.stream();
         ensure!(
             stream.context().cu_ctx() == ours.cu_ctx(),
             "the context is on GPU {}, but NCCL was started in another CUDA context, on GPU {}",
@@ -132,7 +136,8 @@ impl Link {
     /// Like [`enqueue`](Self::enqueue) for views on the host, and waits. It overwrites all of `recv`.
     fn stage(
         &mut self,
-        (send, recv): (View<'_, u8>, ViewMut<'_, u8>),
+        send: View<'_, u8>,
+        recv: ViewMut<'_, u8>,
         peers: &[Peer],
         timeout: Duration,
     ) -> Result<()> {
@@ -140,34 +145,41 @@ impl Link {
         let mut from = Matrix::<u8>::scratch(&gpu, send.shape())?;
         let mut to = Matrix::<u8>::scratch(&gpu, recv.shape())?;
         gpu.copy(send, &mut from)?;
-        self.enqueue(&gpu, (from.view(), to.view_mut()), peers, timeout)?;
+        self.enqueue(&gpu, from.view(), to.view_mut(), peers, timeout)?;
         self.wait(timeout)?;
         gpu.copy(&to, recv)
     }
 
-    fn compare_terms(&mut self, parts: &Parts<'_>, timeout: Duration) -> Result<()> {
-        let slot =
-            |i: usize| -> Range<usize> { i * size_of::<Terms>()..(i + 1) * size_of::<Terms>() };
+    fn compare_headers(&mut self, parts: &PeerBuffers<'_>, timeout: Duration) -> Result<()> {
+        let slot = |i: usize| -> Range<usize> {
+            i * size_of::<CallHeader>()..(i + 1) * size_of::<CallHeader>()
+        };
         let in_slot =
             |(i, peer): (usize, &Peer)| Peer { sent: slot(i), received: slot(i), ..*peer };
         let peers: Vec<_> = parts.peers.iter().enumerate().map(in_slot).collect();
-        let ours = parts.terms();
-        let (shape, mut theirs) = ([1, ours.len()], vec![0; ours.len()]);
-        self.stage((View::new(&ours, shape)?, ViewMut::new(&mut theirs, shape)?), &peers, timeout)?;
-        parts.check_terms(&theirs)
+        let ours = parts.headers();
+        let shape = [1, ours.len()];
+        let mut theirs = vec![0; ours.len()];
+        self.stage(View::new(&ours, shape)?, ViewMut::new(&mut theirs, shape)?, &peers, timeout)?;
+        parts.check_headers(&theirs)
     }
 }
 
 impl remote::Link for Link {
-    fn exchange(&mut self, ctx: &Context, mut parts: Parts<'_>, timeout: Duration) -> Result<()> {
+    fn exchange(
+        &mut self,
+        ctx: &Context,
+        mut parts: PeerBuffers<'_>,
+        timeout: Duration,
+    ) -> Result<()> {
         if ctx.is_cuda() {
             parts.keep_own(ctx)?;
-            return self.enqueue(ctx, (parts.send, parts.recv), &parts.peers, timeout);
+            return self.enqueue(ctx, parts.send, parts.recv, &parts.peers, timeout);
         }
         // Staging waits for the device, which must not be stuck in an earlier call.
         self.wait(timeout)?;
-        self.compare_terms(&parts, timeout)?;
-        self.stage((parts.send, parts.recv.view_mut()), &parts.peers, timeout)?;
+        self.compare_headers(&parts, timeout)?;
+        self.stage(parts.send, parts.recv.view_mut(), &parts.peers, timeout)?;
         parts.keep_own(ctx)
     }
 

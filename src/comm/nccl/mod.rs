@@ -7,7 +7,7 @@ mod raw;
 use std::time::Duration;
 
 use super::Communicator;
-use super::remote::{Group, forward_to_group};
+use super::remote::{ProcessGroup, forward_to_group};
 use crate::{Context, Result};
 use link::Link;
 pub(crate) use raw::version;
@@ -16,7 +16,7 @@ pub(crate) use raw::version;
 ///
 /// **It has not yet run on hardware,** only against a stand-in that checks NCCL's documented rules.
 ///
-/// With a CUDA context, a call only enqueues sends and receives on the context's stream. Call
+/// With a CUDA context, a call only enqueues sends and receives on the context's stream. Collective
 /// [`wait`](Communicator::wait) before anything else that waits for that stream: only `wait` has a
 /// timeout and notices a lost rank. The ranks' counts are not compared, and NCCL may hang or deliver
 /// wrong bytes if they disagree.
@@ -42,7 +42,7 @@ pub(crate) use raw::version;
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct NcclComm(Group<Link>);
+pub struct NcclComm(ProcessGroup<Link>);
 
 impl NcclComm {
     /// Joins the ranks of `bootstrap`, which all call this, each with a context on a GPU of its own.
@@ -55,7 +55,7 @@ impl NcclComm {
     /// fail with [`Unavailable`](crate::ErrorKind::Unavailable).
     pub fn new(ctx: &Context, bootstrap: &mut dyn Communicator, timeout: Duration) -> Result<Self> {
         let link = Link::new(ctx, bootstrap, timeout)?;
-        Ok(Self(Group::whole(bootstrap.rank(), bootstrap.ranks(), link, timeout)))
+        Ok(Self(ProcessGroup::whole(bootstrap.rank(), bootstrap.ranks(), link, timeout)))
     }
 
     /// Sets how long this group waits for the other ranks.

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 
 /// Where a rank runs.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Seat {
+pub(super) struct RankLocation {
     /// Process ids repeat across machines and containers.
     process: u64,
     gpu: sys::CUdevice,
 }
 
-impl Seat {
+impl RankLocation {
     pub fn of(context: &CudaContext) -> Self {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         Self { process: KEY.hash_one(std::process::id()), gpu: context.cu_device() }
@@ -39,9 +39,15 @@ const DEVICE: c_uint = 1;
 const READ_WRITE: c_uint = 3;
 
 /// Opens this GPU's pool, with all that it has handed out, to the other GPUs of this process.
-pub(super) fn share_pool(context: &CudaContext, seats: &[Seat]) -> Result<(), DriverError> {
-    let own = Seat::of(context);
-    for peer in seats.iter().filter(|seat| seat.process == own.process && seat.gpu != own.gpu) {
+pub(super) fn share_pool(
+    context: &CudaContext,
+    locations: &[RankLocation],
+) -> Result<(), DriverError> {
+    let own = RankLocation::of(context);
+    for peer in locations
+        .iter()
+        .filter(|location| location.process == own.process && location.gpu != own.gpu)
+    {
         let access = Access { location_type: DEVICE, gpu: peer.gpu, flags: READ_WRITE };
         let mut reachable = 0;
         // SAFETY: the driver has given both handles to this process, and the pointers are to live

@@ -170,7 +170,8 @@ impl Comm {
         let mut comm = Self { nccl, handle: Box::new(ptr::null_mut()) };
         // SAFETY: the pointers are to live values, and NCCL copies the configuration at once.
         let status = unsafe {
-            let (id, config) = (ncclUniqueId { internal }, (&raw mut config).cast());
+            let id = ncclUniqueId { internal };
+            let config = (&raw mut config).cast();
             (nccl.ncclCommInitRankConfig)(
                 &mut *comm.handle,
                 ranks as c_int,
@@ -204,7 +205,9 @@ impl Comm {
         mut sends: impl Iterator<Item = Message<*const u8>>,
         mut receives: impl Iterator<Item = Message<*mut u8>>,
     ) -> Result<()> {
-        let (nccl, comm, byte) = (self.nccl, *self.handle, ncclDataType_t::ncclUint8);
+        let nccl = self.nccl;
+        let comm = *self.handle;
+        let byte = ncclDataType_t::ncclUint8;
         // SAFETY: the handle is alive, and the caller vouches for the rest.
         unsafe {
             nccl.check("ncclGroupStart", (nccl.ncclGroupStart)())?;

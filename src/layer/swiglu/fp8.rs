@@ -7,8 +7,8 @@ use crate::ops::gemm::{Weights, WgradPrecision};
 use crate::ops::matmul::scaled::{self, SIZE_STEP, ScaledWeight};
 use crate::{Block, Context, F8E4M3, Float, Operand, Quantized, Recipe, Result, Scheme, View};
 
-/// With power-of-two scales a code times its scale is exactly a bf16, so a bf16 product of the
-/// dequantised operands adds up the very terms that an FP8 product would.
+/// With power-of-two scales a code times its scale is exactly a bf16, so a bf16 GEMM of the
+/// dequantised operands adds up the very terms that an FP8 GEMM would.
 const WEIGHTS: Scheme = Scheme::new(Block::B128x128, Recipe::PaddlePow2);
 
 /// [`SwigluExperts`] for an [FP8](crate::layer::LayerConfig::fp8) layer: a copy of the weights as
@@ -21,24 +21,24 @@ pub struct Fp8Experts {
     experts: usize,
     shapes: [[usize; 2]; 2],
     /// `gate_up` and `down`.
-    stacks: [Stack; 2],
+    stacks: [Fp8Stack; 2],
 }
 
 /// One matrix of all experts.
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "there are two for each layer")]
-enum Stack {
-    Own { straight: Quantized<F8E4M3>, transposed: Option<Quantized<F8E4M3>> },
+enum Fp8Stack {
+    Own { codes: Quantized<F8E4M3>, transposed: Option<Quantized<F8E4M3>> },
     ForCublasLt(Vec<ScaledWeight>),
 }
 
-impl Stack {
+impl Fp8Stack {
     fn quantize<W: Float>(&mut self, ctx: &Context, weights: View<'_, W>) -> Result<()> {
         match self {
-            Self::Own { straight, transposed: Some(transposed) } => {
-                ops::quantize_both(ctx, weights, straight, transposed, Default::default())
+            Self::Own { codes, transposed: Some(transposed) } => {
+                ops::quantize_both(ctx, weights, codes, transposed, Default::default())
             }
-            Self::Own { straight, .. } => ops::quantize(ctx, weights, straight, Default::default()),
+            Self::Own { codes, .. } => ops::quantize(ctx, weights, codes, Default::default()),
             Self::ForCublasLt(all) => {
                 let rows = weights.rows() / all.len().max(1);
                 all.iter_mut().enumerate().try_for_each(|(expert, weight)| {
@@ -51,8 +51,8 @@ impl Stack {
     fn projection(&self) -> Projection<'_> {
         let stack = |codes| Weights::Stack(Operand::<F8E4M3>::from(codes).erase());
         match self {
-            Self::Own { straight, transposed } => {
-                Projection { weights: stack(straight), transposed: transposed.as_ref().map(stack) }
+            Self::Own { codes, transposed } => {
+                Projection { weights: stack(codes), transposed: transposed.as_ref().map(stack) }
             }
             Self::ForCublasLt(all) => {
                 Projection { weights: Weights::BlockScaled(all), transposed: None }
@@ -69,12 +69,12 @@ impl Fp8Experts {
             |rows, cols| Quantized::zeros(ctx, [experts * rows, cols], WEIGHTS.stacked(experts));
         Self::of(ctx, weights, |[rows, cols]| {
             let transposed = ctx.is_cuda().then(|| zeros(cols, rows)).transpose()?;
-            Ok(Stack::Own { straight: zeros(rows, cols)?, transposed })
+            Ok(Fp8Stack::Own { codes: zeros(rows, cols)?, transposed })
         })
     }
 
-    /// Like [`new`](Self::new), but every product, those of [`ExpertGrads`](super::ExpertGrads)
-    /// too, is cuBLASLt's block-scaled FP8 product of the same codes and scales.
+    /// Like [`new`](Self::new), but every GEMM, those of [`ExpertGrads`](super::ExpertGrads)
+    /// too, is cuBLASLt's block-scaled FP8 GEMM of the same codes and scales.
     ///
     /// **This has not run on hardware yet**, only against a stand-in that enforces NVIDIA's
     /// documented rules. Compare it with `new` on your GPU before you train with it.
@@ -84,7 +84,8 @@ impl Fp8Experts {
     /// [alignment](crate::layer::LayerConfig::alignment) must be multiples of 16, and the rows of
     /// gradient buffers must start on 16 bytes. Each forward pass then waits for the counts.
     pub fn with_cublaslt<W: Float>(ctx: &Context, weights: &SwigluExperts<'_, W>) -> Result<Self> {
-        let (op, [hidden, inner]) = (ctx.op("Fp8Experts")?, weights.shapes()[1]);
+        let op = ctx.op("Fp8Experts")?;
+        let [hidden, inner] = weights.shapes()[1];
         scaled::expect_device(op)?;
         ensure!(
             hidden.is_multiple_of(SIZE_STEP) && inner.is_multiple_of(SIZE_STEP),
@@ -93,14 +94,14 @@ impl Fp8Experts {
         Self::of(ctx, weights, |shape| {
             let all =
                 (0..weights.experts()).map(|_| ScaledWeight::zeros(ctx, shape, WEIGHTS.recipe()));
-            all.collect::<Result<_>>().map(Stack::ForCublasLt)
+            all.collect::<Result<_>>().map(Fp8Stack::ForCublasLt)
         })
     }
 
     fn of<W: Float>(
         ctx: &Context,
         weights: &SwigluExperts<'_, W>,
-        zeros: impl Fn([usize; 2]) -> Result<Stack>,
+        zeros: impl Fn([usize; 2]) -> Result<Fp8Stack>,
     ) -> Result<Self> {
         let shapes = weights.shapes();
         let stacks = [zeros(shapes[0])?, zeros(shapes[1])?];
@@ -115,7 +116,8 @@ impl Fp8Experts {
         ctx: &Context,
         weights: &SwigluExperts<'_, W>,
     ) -> Result<()> {
-        let (found, wanted) = ((weights.experts(), weights.shapes()), (self.experts, self.shapes));
+        let found = (weights.experts(), weights.shapes());
+        let wanted = (self.experts, self.shapes);
         ensure!(
             found == wanted,
             "Fp8Experts: `weights` has {} experts of shapes {:?}, expected {} of {:?}",
@@ -133,10 +135,10 @@ impl Fp8Experts {
     }
 
     pub(super) fn mlp(&self) -> Mlp<'_> {
-        let [gate_up, down] = self.stacks.each_ref().map(Stack::projection);
+        let [gate_up, down] = self.stacks.each_ref().map(Fp8Stack::projection);
         let precision = match self.stacks[0] {
-            Stack::Own { .. } => WgradPrecision::Fp8,
-            Stack::ForCublasLt(_) => WgradPrecision::Fp8ByCublasLt,
+            Fp8Stack::Own { .. } => WgradPrecision::Fp8,
+            Fp8Stack::ForCublasLt(_) => WgradPrecision::Fp8ByCublasLt,
         };
         let [hidden, inner] = self.shapes[1];
         Mlp { name: "Fp8Experts", gate_up, down, hidden, inner, precision }

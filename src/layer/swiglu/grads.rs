@@ -1,9 +1,9 @@
 //! The gradients of the usual experts' weights.
 
-use super::mlp::Input;
+use super::mlp::MlpBatch;
 use super::{SwigluPartials, count_stacked};
 use crate::error::ensure;
-use crate::layer::counts::PerExpert;
+use crate::layer::subbatch::PerExpert;
 use crate::layer::{Batch, RoutedBatch, WeightGrads};
 use crate::ops::{WgradOptions, gemm};
 use crate::{Context, Float, Operand, Result, View, ViewMut};
@@ -11,9 +11,10 @@ use crate::{Context, Float, Operand, Result, View, ViewMut};
 /// The caller's f32 buffers, to which the weight gradients of
 /// [`SwigluExperts`](super::SwigluExperts) or [`Fp8Experts`](super::Fp8Experts) are **added**.
 ///
-/// In an FP8 layer, both products take e4m3 operands in blocks of 128 rows, counted from the
+/// In an FP8 layer, both GEMMs take e4m3 operands in blocks of 128 rows, counted from the
 /// expert's first.
 #[derive(Debug)]
+#[doc(alias("wgrad", "main_grad"))]
 pub struct ExpertGrads<'a> {
     gate_up: ViewMut<'a, f32>,
     down: ViewMut<'a, f32>,
@@ -35,9 +36,10 @@ impl<'a> ExpertGrads<'a> {
     }
 
     /// Says that the buffers hold only some experts, in order. `trained` has an entry for each of
-    /// the rank's experts. The others are frozen, and cost neither memory nor a product.
+    /// the rank's experts. The others are frozen, and cost neither memory nor a GEMM.
     pub fn only(self, trained: &[bool]) -> Result<Self> {
-        let (found, held) = (trained.iter().filter(|&&is| is).count(), self.held);
+        let found = trained.iter().filter(|&&is| is).count();
+        let held = self.held;
         ensure!(
             found == held,
             "ExpertGrads: `trained` names {found} experts, but the buffers hold {held}"
@@ -48,7 +50,7 @@ impl<'a> ExpertGrads<'a> {
     fn add_batch<T: Float>(
         &mut self,
         ctx: &Context,
-        batch: Input<'_>,
+        batch: MlpBatch<'_>,
         dout: View<'_, T>,
         partials: &SwigluPartials<T>,
     ) -> Result<()> {

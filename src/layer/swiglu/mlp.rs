@@ -35,7 +35,7 @@ pub struct SwigluPartials<T> {
 /// A batch of either kind. Experts that wrap ours may mix the kinds, so what one step has kept may
 /// have more or fewer rows to spare than the next step's batch.
 #[derive(Clone, Copy)]
-pub(super) struct Input<'a> {
+pub(super) struct MlpBatch<'a> {
     pub x: Operand<'a, Dyn>,
     /// Whether `x` and the output's gradient have a row for each token.
     pub by_token: bool,
@@ -52,7 +52,7 @@ fn operand<T: Float>(x: BatchInput<'_, T>) -> Operand<'_, Dyn> {
     }
 }
 
-impl<'a, T: Float> From<&Batch<'a, T>> for Input<'a> {
+impl<'a, T: Float> From<&Batch<'a, T>> for MlpBatch<'a> {
     fn from(batch: &Batch<'a, T>) -> Self {
         Self {
             x: operand(batch.x),
@@ -65,7 +65,7 @@ impl<'a, T: Float> From<&Batch<'a, T>> for Input<'a> {
     }
 }
 
-impl<'a, T: Float> From<&RoutedBatch<'a, T>> for Input<'a> {
+impl<'a, T: Float> From<&RoutedBatch<'a, T>> for MlpBatch<'a> {
     fn from(batch: &RoutedBatch<'a, T>) -> Self {
         Self {
             x: operand(batch.tokens),
@@ -78,7 +78,7 @@ impl<'a, T: Float> From<&RoutedBatch<'a, T>> for Input<'a> {
     }
 }
 
-impl Input<'_> {
+impl MlpBatch<'_> {
     /// The rows that both this batch and a kept matrix have.
     pub fn rows_shared_with<T>(&self, kept: View<'_, T>) -> usize {
         self.weights.rows().min(kept.rows())
@@ -132,7 +132,7 @@ impl Mlp<'_> {
         self.precision != WgradPrecision::Plain
     }
 
-    fn expect_batch(&self, batch: &Input<'_>) -> Result<()> {
+    fn expect_batch(&self, batch: &MlpBatch<'_>) -> Result<()> {
         let Self { name, hidden, .. } = *self;
         ensure!(
             batch.x.scales.is_some() == self.is_fp8(),
@@ -156,7 +156,7 @@ impl Mlp<'_> {
     pub fn forward<T: Float>(
         &self,
         ctx: &Context,
-        batch: Input<'_>,
+        batch: MlpBatch<'_>,
         out: ViewMut<'_, T>,
     ) -> Result<SwigluSaved> {
         self.expect_batch(&batch)?;
@@ -201,11 +201,12 @@ impl Mlp<'_> {
     fn recompute<T: Float>(
         &self,
         ctx: &Context,
-        batch: Input<'_>,
+        batch: MlpBatch<'_>,
         pre_activation: &mut Matrix<T>,
         spare: &mut Matrix<T>,
     ) -> Result<()> {
-        let (weights, options) = (self.gate_up.weights, batch.gemm_options());
+        let weights = self.gate_up.weights;
+        let options = batch.gemm_options();
         // With other sizes, tensor cores may take the GEMM alone but not with its activation.
         let (out, options) = match ctx.fuses_gemms() && !self.inner.is_multiple_of(32) {
             true => {
@@ -219,7 +220,7 @@ impl Mlp<'_> {
     pub fn partials<T: Float>(
         &self,
         ctx: &Context,
-        batch: Input<'_>,
+        batch: MlpBatch<'_>,
         saved: &SwigluSaved,
         dout: View<'_, T>,
         dweights: ViewMut<'_, f32>,
@@ -268,7 +269,7 @@ impl Mlp<'_> {
     pub fn input_grads<T: Float>(
         &self,
         ctx: &Context,
-        batch: Input<'_>,
+        batch: MlpBatch<'_>,
         partials: &SwigluPartials<T>,
         dx: ViewMut<'_, T>,
     ) -> Result<()> {

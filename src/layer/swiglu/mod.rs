@@ -17,6 +17,7 @@ use crate::{Context, Float, Operand, Result, View, ViewMut, bf16};
 /// Borrowed experts that compute `down · (swiglu(gate_up · x) · weight)`, rounding to `T` after
 /// each of the three steps.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("GroupedMLP"))]
 pub struct SwigluExperts<'a, T> {
     gate_up: View<'a, T>,
     down: View<'a, T>,
@@ -33,7 +34,8 @@ impl<'a, T: Float> SwigluExperts<'a, T> {
 
     /// The shapes of one expert's two matrices.
     fn shapes(&self) -> [[usize; 2]; 2] {
-        let (hidden, inner) = (self.gate_up.cols(), self.down.cols());
+        let hidden = self.gate_up.cols();
+        let inner = self.down.cols();
         [[2 * inner, hidden], [hidden, inner]]
     }
 
@@ -60,7 +62,8 @@ impl<'a, T: Float> SwigluExperts<'a, T> {
 
 /// Checks that two shapes are `[E·2I, H]` and `[E·H, I]`, and gives E.
 fn count_stacked(name: &str, gate_up: [usize; 2], down: [usize; 2]) -> Result<usize> {
-    let (hidden, inner) = (gate_up[1], down[1]);
+    let hidden = gate_up[1];
+    let inner = down[1];
     ensure!(
         hidden > 0
             && inner > 0

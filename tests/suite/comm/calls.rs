@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use fused_moe::comm::{Communicator, Split};
+use fused_moe::comm::{Communicator, Split, all_reduce, broadcast};
 use fused_moe::{Context, Error, ErrorKind, Matrix};
 
 use super::{Network, Rank, gather};
@@ -47,6 +47,28 @@ pub fn delivers_every_part<N: Network>(rank: &mut Rank<'_, N>) -> Outcome<Vec<u8
         trade(if round % 4 == 3 { &cpu } else { rank.ctx }, &mut comm, &names, round)?;
     }
     gather(rank.ctx, &mut comm, 0, &vec![0; names.len()])?;
+    Ok(Vec::new())
+}
+
+pub fn all_reduces_and_broadcasts<N: Network>(rank: &mut Rank<'_, N>) -> Outcome<Vec<u8>> {
+    let mut comm = rank.connect()?;
+    let ctx = rank.ctx;
+    let (own, ranks) = (comm.rank(), comm.ranks());
+    // On three ranks, only the order of the ranks gives 1 for the first element.
+    let floats = |rank: usize| [[1e8f32, -1e8, 1.0][rank], rank as f32, 0.5, -2.0, 3.0];
+    let mut data = Matrix::from_slice(ctx, &floats(own), [1, 5])?;
+    all_reduce(ctx, &mut comm, &mut data)?;
+    let sums = (0..5).map(|at| (0..ranks).map(|rank| floats(rank)[at]).sum::<f32>());
+    assert_eq!(data.to_vec(ctx)?, Vec::from_iter(sums));
+
+    // The first column of two, which is fewer elements than ranks.
+    let mut counts = Matrix::from_slice(ctx, &[1i64 << 40, 7, 1, 7], [2, 2])?;
+    all_reduce(ctx, &mut comm, counts.view_mut().slice_cols(..1)?)?;
+    assert_eq!(counts.to_vec(ctx)?, [(ranks as i64) << 40, 7, ranks as i64, 7]);
+
+    let mut data = Matrix::from_slice(ctx, &floats(own), [1, 5])?;
+    broadcast(ctx, &mut comm, &mut data, ranks - 1)?;
+    assert_eq!(data.to_vec(ctx)?, floats(ranks - 1));
     Ok(Vec::new())
 }
 

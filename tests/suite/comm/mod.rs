@@ -69,6 +69,7 @@ struct Table<N>(N);
 impl<N: Network> Table<N> {
     const CASES: &[Case<N>] = &[
         ("delivers_every_part", &[1, 11], calls::delivers_every_part),
+        ("all_reduces_and_broadcasts", &[1, 3], calls::all_reduces_and_broadcasts),
         ("splits_into_groups", &[6], calls::splits_into_groups),
         ("refuses_bad_calls", &[2], calls::refuses_bad_calls),
         ("never_waits_for_a_lost_rank", &[2], calls::never_waits_for_a_lost_rank),

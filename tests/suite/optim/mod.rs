@@ -1,6 +1,7 @@
 //! The optimizer's ops, and its state under every placement.
 
 mod arguments;
+mod borrowed;
 mod costs;
 mod model;
 mod ops;
@@ -10,6 +11,7 @@ mod torch;
 
 pub fn register(suite: &mut crate::common::Suite) {
     arguments::register(suite);
+    borrowed::register(suite);
     costs::register(suite);
     ops::register(suite);
     sharded::register(suite);

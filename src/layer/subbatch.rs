@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::dispatch::Arrivals;
+use super::dispatch::DispatchState;
 use super::{Group, LayerConfig};
 use crate::error::ensure;
 use crate::ops::Groups;
@@ -14,32 +14,29 @@ use crate::{Float, Result};
 /// A value for each of a rank's experts. Only more than the usual number need the heap.
 pub(super) type PerExpert<T> = SmallVec<[T; 64]>;
 
-/// The rows of one batch.
+/// The rows that the experts take in one call. Without sub-batching, one has them all.
 #[derive(Debug)]
-pub(super) struct Span {
+pub(super) struct SubBatch {
     /// Its rows of the plan, with their padding.
     pub rows: Range<usize>,
-    /// For a sub-batch: its one group, and where that starts among the rows of its expert.
-    pub piece: Option<(Group, usize)>,
+    /// Its one group, unless it has all experts' rows.
+    pub group: Option<Group>,
+    /// Where its groups start among the rows of their experts.
+    pub first: usize,
 }
 
-impl Span {
-    /// Where its groups start among the rows of their experts.
-    pub fn first(&self) -> usize {
-        self.piece.as_ref().map_or(0, |(_, first)| *first)
-    }
-
-    pub fn groups<'a, T: Float>(&'a self, arrivals: &'a Arrivals<T>) -> Groups<'a> {
-        match &self.piece {
-            Some((group, _)) => Groups::sub_batch(&arrivals.plan, group, self.rows.start),
-            None => Groups::owned_by(&arrivals.plan, arrivals),
+impl SubBatch {
+    pub fn groups<'a, T: Float>(&'a self, state: &'a DispatchState<T>) -> Groups<'a> {
+        match &self.group {
+            Some(group) => Groups::sub_batch(&state.plan, group, self.rows.start),
+            None => Groups::owned_by(&state.plan, state),
         }
     }
 
-    pub fn host_groups<'a, T: Float>(&'a self, arrivals: &'a Arrivals<T>) -> Result<&'a [Group]> {
-        match &self.piece {
-            Some((group, _)) => Ok(std::slice::from_ref(group)),
-            None => arrivals.host_groups(),
+    pub fn host_groups<'a, T: Float>(&'a self, state: &'a DispatchState<T>) -> Result<&'a [Group]> {
+        match &self.group {
+            Some(group) => Ok(std::slice::from_ref(group)),
+            None => state.host_groups(),
         }
     }
 }
@@ -57,7 +54,9 @@ pub(super) struct HostCounts {
 
 impl HostCounts {
     pub fn new(config: &LayerConfig, counts: impl IntoIterator<Item = usize>) -> Self {
-        let (counts, mut groups, mut rows) = (PerExpert::from_iter(counts), PerExpert::new(), 0);
+        let counts = PerExpert::from_iter(counts);
+        let mut groups = PerExpert::new();
+        let mut rows = 0;
         for (expert, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
             groups.push(Group { expert, rows: rows..rows + count });
             rows += count.next_multiple_of(config.row_alignment());
@@ -66,7 +65,7 @@ impl HostCounts {
     }
 }
 
-impl<T> Arrivals<T> {
+impl<T> DispatchState<T> {
     /// Waits for the device.
     pub fn read_counts(&self) -> Result<HostCounts> {
         self.ctx.read_counts(self.plan.counts(), |counts| HostCounts {
@@ -102,7 +101,7 @@ impl<T> Arrivals<T> {
         Ok(())
     }
 
-    pub fn spans(&self) -> Result<impl Iterator<Item = Span> + Clone> {
+    pub fn subbatches(&self) -> Result<impl Iterator<Item = SubBatch> + Clone> {
         let most = self.setup.config.subbatch_rows;
         let whole = most.is_none().then_some(0..self.rows);
         let cut = if most.is_some() { &self.host_counts()?.groups[..] } else { &[] };
@@ -110,18 +109,20 @@ impl<T> Arrivals<T> {
         let alignment = self.plan.alignment();
         let pieces = cut.iter().flat_map(move |Group { expert, rows }| {
             (0..rows.len()).step_by(most).map(move |first| {
-                let (start, len) = (rows.start + first, most.min(rows.len() - first));
-                Span {
+                let start = rows.start + first;
+                let len = most.min(rows.len() - first);
+                SubBatch {
                     rows: start..start + len.next_multiple_of(alignment),
-                    piece: Some((Group { expert: *expert, rows: 0..len }, first)),
+                    group: Some(Group { expert: *expert, rows: 0..len }),
+                    first,
                 }
             })
         });
-        Ok(whole.into_iter().map(|rows| Span { rows, piece: None }).chain(pieces))
+        Ok(whole.into_iter().map(|rows| SubBatch { rows, group: None, first: 0 }).chain(pieces))
     }
 }
 
-impl<T: Float> HostGroups for Arrivals<T> {
+impl<T: Float> HostGroups for DispatchState<T> {
     fn host_groups(&self) -> Result<&[Group]> {
         Ok(&self.host_counts()?.groups)
     }

@@ -1,6 +1,6 @@
 //! How many tokens and rows pass between the ranks for one micro-batch, and in which order.
 
-use super::Setup;
+use super::LayerSetup;
 use crate::comm::Communicator;
 use crate::ops::{self, Plan, PlanOptions};
 use crate::{Context, Element, Error, ErrorKind, Float, Matrix, Result, View, ViewMut};
@@ -28,14 +28,16 @@ pub(super) fn gather_to_host(
 pub(super) fn all_to_all<T: Element>(
     ctx: &Context,
     comm: &mut dyn Communicator,
-    (send, send_rows): (View<'_, T>, &[usize]),
-    (recv, recv_rows): (ViewMut<'_, T>, &[usize]),
+    send: View<'_, T>,
+    send_rows: &[usize],
+    recv: ViewMut<'_, T>,
+    recv_rows: &[usize],
 ) -> Result<()> {
     comm.all_to_all(ctx, send.reinterpret()?, send_rows, recv.reinterpret()?, recv_rows)
 }
 
 /// The running sums of `counts`, from 0 to the total.
-pub(super) fn starts(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
+pub(super) fn prefix_sums(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
     let sums = counts.into_iter().scan(0, |sum, count| {
         *sum += count;
         Some(*sum)
@@ -44,28 +46,29 @@ pub(super) fn starts(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
 }
 
 #[derive(Debug)]
-pub(super) struct Traffic {
+pub(super) struct AllToAllSplits {
     /// This rank's tokens by the ranks that they go to. A token goes to a rank once.
     pub by_rank: Plan,
     /// This rank's slots by global expert.
     pub by_expert: Plan,
     /// Tokens that go to each rank.
-    pub tokens_out: Vec<usize>,
+    pub send_rows: Vec<usize>,
     /// Tokens that come from each rank.
-    pub tokens_in: Vec<usize>,
+    pub recv_rows: Vec<usize>,
     /// For each rank, how many of its tokens chose each global expert.
     pub slots: Vec<Vec<usize>>,
 }
 
-impl Traffic {
+impl AllToAllSplits {
     /// Sorts this rank's tokens and learns what all ranks send. Waits for the device, once.
     pub fn new(
         ctx: &Context,
         comm: &mut dyn Communicator,
-        setup: &Setup,
+        setup: &LayerSetup,
         ids: View<'_, i32>,
     ) -> Result<Self> {
-        let (experts, ranks) = (setup.config.experts.experts(), setup.config.experts.ranks());
+        let experts = setup.config.experts.experts();
+        let ranks = setup.config.experts.ranks();
         let by_expert = ops::plan(ctx, ids, PlanOptions::new(experts))?;
         let mut rank_ids = Matrix::scratch(ctx, ids.shape())?;
         ops::map_experts(ctx, ids, &setup.expert_rank, &mut rank_ids)?;
@@ -76,14 +79,8 @@ impl Traffic {
         ctx.copy(by_rank.counts(), counts.view_mut().slice_rows(experts..)?)?;
         let mut slots = gather_to_host(ctx, comm, counts.view().reshape([1, experts + ranks])?)?;
         let mut tokens: Vec<_> = slots.iter_mut().map(|counts| counts.split_off(experts)).collect();
-        let tokens_in = tokens.iter().map(|sent| sent[setup.rank]).collect();
-        Ok(Self {
-            by_rank,
-            by_expert,
-            tokens_out: tokens.swap_remove(setup.rank),
-            tokens_in,
-            slots,
-        })
+        let recv_rows = tokens.iter().map(|sent| sent[setup.rank]).collect();
+        Ok(Self { by_rank, by_expert, send_rows: tokens.swap_remove(setup.rank), recv_rows, slots })
     }
 
     /// Sends a row for each token here back to its rank, which adds up a token's in rank order.
@@ -94,8 +91,8 @@ impl Traffic {
         rows: View<'_, T>,
         out: ViewMut<'_, T>,
     ) -> Result<()> {
-        let mut returned = Matrix::scratch(ctx, [self.tokens_out.iter().sum(), rows.cols()])?;
-        all_to_all(ctx, comm, (rows, &self.tokens_in), (returned.view_mut(), &self.tokens_out))?;
+        let mut returned = Matrix::scratch(ctx, [self.send_rows.iter().sum(), rows.cols()])?;
+        all_to_all(ctx, comm, rows, &self.recv_rows, returned.view_mut(), &self.send_rows)?;
         ops::zip(ctx, &returned, &self.by_rank, out, Default::default())
     }
 
@@ -105,7 +102,7 @@ impl Traffic {
     }
 
     /// How many slots of `source`'s tokens name one of these experts.
-    pub fn slots_for(&self, source: usize, experts: &[usize]) -> usize {
+    pub fn rows_from(&self, source: usize, experts: &[usize]) -> usize {
         experts.iter().map(|&expert| self.slots[source][expert]).sum()
     }
 }

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::dispatch::Arrivals;
-use super::traffic::all_to_all;
+use super::all_to_all::all_to_all;
+use super::dispatch::DispatchState;
 use super::{Dispatched, ExpertOutputs};
 use crate::comm::Communicator;
 use crate::ops::{self, ProbsMove};
@@ -14,7 +14,7 @@ use crate::{Context, Float, Matrix, Result, View, ViewMut};
 /// [`Dispatched::combine_bwd`].
 #[derive(Debug)]
 pub struct OutputGrads<T> {
-    pub(super) arrivals: Arc<Arrivals<T>>,
+    pub(super) state: Arc<DispatchState<T>>,
     /// A row for each token here.
     pub(super) dout: Matrix<T>,
 }
@@ -31,14 +31,14 @@ pub struct InputGrads<T> {
 
 impl<T: Float> OutputGrads<T> {
     /// Where no token has travelled.
-    pub(super) fn at_home(
+    pub(super) fn local(
         ctx: &Context,
-        arrivals: &Arc<Arrivals<T>>,
+        state: &Arc<DispatchState<T>>,
         dout: View<'_, T>,
     ) -> Result<Self> {
         let mut copy = Matrix::scratch(ctx, dout.shape())?;
         ctx.copy(dout, &mut copy)?;
-        Ok(Self { arrivals: arrivals.clone(), dout: copy })
+        Ok(Self { state: state.clone(), dout: copy })
     }
 }
 
@@ -53,22 +53,26 @@ impl<T: Float> Dispatched<T> {
         comm: &mut dyn Communicator,
         dout: impl Into<View<'a, T>>,
     ) -> Result<OutputGrads<T>> {
-        let (dout, arrivals, hidden) = (dout.into(), &self.0, self.0.setup.config.hidden);
-        arrivals.setup.with_peers(comm, |comm| {
-            ctx.op("combine_bwd")?.expect("dout", dout, [arrivals.own_tokens, hidden])?;
-            let Some(traffic) = &arrivals.traffic else {
-                return OutputGrads::at_home(ctx, arrivals, dout);
+        let dout = dout.into();
+        let state = &self.0;
+        let hidden = self.0.setup.config.hidden;
+        state.setup.collective(comm, |comm| {
+            ctx.op("combine_bwd")?.expect("dout", dout, [state.local_tokens, hidden])?;
+            let Some(splits) = &state.splits else {
+                return OutputGrads::local(ctx, state, dout);
             };
-            let mut sent = Matrix::scratch(ctx, [traffic.tokens_out.iter().sum(), hidden])?;
-            ops::unzip(ctx, dout, &traffic.by_rank, &mut sent)?;
-            let mut dout = Matrix::scratch(ctx, [arrivals.plan.tokens(), hidden])?;
+            let mut sent = Matrix::scratch(ctx, [splits.send_rows.iter().sum(), hidden])?;
+            ops::unzip(ctx, dout, &splits.by_rank, &mut sent)?;
+            let mut dout = Matrix::scratch(ctx, [state.plan.tokens(), hidden])?;
             all_to_all(
                 ctx,
                 comm,
-                (sent.view(), &traffic.tokens_out),
-                (dout.view_mut(), &traffic.tokens_in),
+                sent.view(),
+                &splits.send_rows,
+                dout.view_mut(),
+                &splits.recv_rows,
             )?;
-            Ok(OutputGrads { arrivals: arrivals.clone(), dout })
+            Ok(OutputGrads { state: state.clone(), dout })
         })
     }
 }
@@ -86,22 +90,25 @@ impl<T: Float> InputGrads<T> {
         dx: impl Into<ViewMut<'a, T>>,
         dweights: impl Into<ViewMut<'b, f32>>,
     ) -> Result<()> {
-        let (dx, dweights, arrivals) = (dx.into(), dweights.into(), self.dx.arrivals.clone());
-        let (config, plan) = (&arrivals.setup.config, &arrivals.plan);
-        arrivals.setup.with_peers(comm, |comm| {
+        let dx = dx.into();
+        let dweights = dweights.into();
+        let state = self.dx.state.clone();
+        let config = &state.setup.config;
+        let plan = &state.plan;
+        state.setup.collective(comm, |comm| {
             let op = ctx.op("dispatch_bwd")?;
-            op.expect("dx", dx.view(), [arrivals.own_tokens, config.hidden])?;
-            op.expect("dweights", dweights.view(), [arrivals.own_tokens, config.topk])?;
+            op.expect("dx", dx.view(), [state.local_tokens, config.hidden])?;
+            op.expect("dweights", dweights.view(), [state.local_tokens, config.topk])?;
             self.dx.combine(ctx, comm, dx)?;
 
             let to_slots = ProbsMove::RowsToSlots(plan, &[self.dweights.view()]);
-            let Some(traffic) = &arrivals.traffic else {
+            let Some(splits) = &state.splits else {
                 return ops::move_probs(ctx, to_slots, dweights);
             };
             let mut slots = Matrix::scratch(ctx, [plan.tokens(), config.topk])?;
             ops::move_probs(ctx, to_slots, &mut slots)?;
             // One rank fills each slot and the others send zeros, so this sum is exact.
-            traffic.return_sums(ctx, comm, slots.view(), dweights)
+            splits.return_sums(ctx, comm, slots.view(), dweights)
         })
     }
 }

@@ -1,0 +1,142 @@
+//! The crate's optimizer on a framework's variables.
+
+use super::{Job, TensorId, Variables};
+use crate::collectives::{Broadcast, broadcast_all};
+use crate::optim::{BorrowingOptimizer, Options, Parameter, Report};
+use crate::shard::{Share, StateDict};
+use crate::{Context, DType, Dyn, Error, ErrorKind, Result, View, ViewMut};
+
+/// The step of [`Optimizer`](crate::optim::Optimizer), for f32 and bf16 weights that a framework
+/// owns and lends for each call. Weights and gradients always come in the order of the
+/// floats among the [`Variables`], with no gaps.
+///
+/// - The gradients of a replicated variable are **added** over its ranks, and its state is sharded
+///   among them (ZeRO stage 2).
+/// - A variable that has no gradient on any rank is left alone, and the step does not count for the
+///   correction of its moments, as in PyTorch.
+/// - If something else writes a bf16 weight, its master follows at the next step.
+#[derive(Debug)]
+pub struct AdamW {
+    ctx: Context,
+    job: Job,
+    pub(super) ids: Vec<TensorId>,
+    optimizer: BorrowingOptimizer,
+}
+
+impl AdamW {
+    /// Trains those of the variables that are floats, whose `data` it takes the masters from. All
+    /// ranks call it together, **after** they have made their layers.
+    ///
+    /// A variable that is not a [share](Job::set_share) is a copy, and gets rank 0's values now. A
+    /// share gets those of the first replica.
+    pub fn new<V>(
+        ctx: &Context,
+        job: &Job,
+        variables: &Variables<V>,
+        mut data: Vec<ViewMut<'_, Dyn>>,
+        options: &Options,
+    ) -> Result<Self> {
+        job.abort_on_error(|| {
+            variables.expect_count(data.len())?;
+            let mut replicas = Vec::new();
+            let mut parameters = Vec::new();
+            let mut ids = Vec::new();
+            for ((name, id), data) in variables.names.iter().zip(&variables.ids).zip(&mut data) {
+                // Exactly the replicas of a variable have its key in common.
+                let (key, sources) = match job.settle(name, id)? {
+                    true => (format!("{name} of rank {}", job.expert_rank()), job.expert_ranks()),
+                    false => (name.clone(), 1),
+                };
+                if is_float(data.dtype()) {
+                    parameters.push(Parameter::new(
+                        &key,
+                        data.dtype(),
+                        Share::whole(data.shape())?,
+                    ));
+                    ids.push(id.clone());
+                }
+                replicas.push(Broadcast {
+                    key,
+                    is_source: job.rank() < sources,
+                    data: data.view_mut(),
+                });
+            }
+            if job.ranks() > 1 {
+                job.with_comm(|comm| broadcast_all(ctx, comm, replicas))?;
+            }
+            let optimizer = job.with_comm(|comm| {
+                let floats = data.iter().map(ViewMut::view).filter(|data| is_float(data.dtype()));
+                BorrowingOptimizer::new(ctx, comm, &parameters, &Vec::from_iter(floats), options)
+            })?;
+            Ok(Self { ctx: ctx.clone(), job: job.clone(), ids, optimizer })
+        })
+    }
+
+    /// Changes the betas, epsilon, the weight decay or the largest norm.
+    pub fn set_options(&mut self, options: &Options) -> Result<()> {
+        self.optimizer.set_options(options)
+    }
+
+    /// Gives one variable a decay of its own.
+    pub fn set_weight_decay(&mut self, variable: &TensorId, weight_decay: f32) -> Result<()> {
+        let unknown = "set_weight_decay: `variable` is not one of this optimizer's";
+        let index = self.ids.iter().position(|id| id.storage == variable.storage);
+        let index = index.ok_or_else(|| Error::new(ErrorKind::Argument, unknown))?;
+        self.optimizer.set_weight_decay(index, weight_decay)
+    }
+
+    /// Adds a micro-batch's gradients, of f32 or bf16, to f32 sums for the next step. No other rank
+    /// takes part.
+    pub fn accumulate(&mut self, gradients: &[Option<View<'_, Dyn>>]) -> Result<()> {
+        self.job.abort_on_error(|| self.optimizer.accumulate(&self.ctx, gradients))
+    }
+
+    /// Takes a step with these gradients and those accumulated. All ranks call it together. On one
+    /// rank it does not wait for the device.
+    ///
+    /// If it fails halfway, steps are refused until the state [has been loaded](Self::set_loaded).
+    pub fn step(
+        &mut self,
+        weights: &mut [ViewMut<'_, Dyn>],
+        gradients: &[Option<View<'_, Dyn>>],
+        learning_rate: f32,
+    ) -> Result<()> {
+        let Self { ctx, job, optimizer, .. } = self;
+        job.abort_on_error(|| {
+            job.with_comm(|comm| optimizer.step(ctx, comm, weights, gradients, learning_rate))
+        })
+    }
+
+    /// Waits for the device, and tells how the latest step went.
+    pub fn report(&self) -> Result<Report> {
+        self.job.with_comm(|comm| self.optimizer.core.report(&self.ctx, comm))
+    }
+
+    /// This rank's part of the state, under the key and within the share that each weight has.
+    pub(super) fn state(&self, weights: &[(String, Share)]) -> Result<StateDict<'_>> {
+        self.expect_intact()?;
+        // SAFETY: the entries are only for reading.
+        unsafe { self.optimizer.state(&self.ctx, weights, false) }
+    }
+
+    pub(super) fn state_mut(&mut self, weights: &[(String, Share)]) -> Result<StateDict<'_>> {
+        // SAFETY: this value is borrowed uniquely for as long as the result.
+        unsafe { self.optimizer.state(&self.ctx, weights, true) }
+    }
+
+    /// Fails if a step has failed halfway, so that the state must not be saved.
+    pub fn expect_intact(&self) -> Result<()> {
+        self.job.abort_on_error(|| self.optimizer.expect_intact())
+    }
+
+    /// Says that all weights and state have been loaded. A failed step and accumulated gradients
+    /// are forgotten.
+    pub fn set_loaded(&mut self) {
+        self.optimizer.set_loaded();
+    }
+}
+
+fn is_float(dtype: DType) -> bool {
+    use DType::{Bool, I8, I16, I32, I64, U8, U16, U32, U64};
+    !matches!(dtype, Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64)
+}
