@@ -18,7 +18,8 @@ const CURE: &str = "before making the optimizer, call `set_share` if it is this 
 /// What a framework's tensor is known by.
 #[derive(Clone, Debug)]
 pub struct TensorId {
-    /// Equal for all views of one storage, such as a variable and what is detached from it.
+    /// Equal for all views of one storage, such as a variable and what is detached from it, and
+    /// for no other in the process. An address serves.
     pub storage: usize,
     /// Its shape.
     pub dims: Vec<usize>,

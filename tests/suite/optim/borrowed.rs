@@ -29,7 +29,13 @@ fn widened(ctx: &Context, matrix: &Matrix<bf16>) -> Outcome<Vec<f32>> {
 }
 
 fn one_variable() -> Variables<()> {
-    let id = TensorId { storage: 0, dims: SHAPE.into(), is_contiguous: true, owner: Arc::new(()) };
+    let owner = Arc::new(0u8);
+    let id = TensorId {
+        storage: Arc::as_ptr(&owner).addr(),
+        dims: SHAPE.into(),
+        is_contiguous: true,
+        owner,
+    };
     Variables::new([("w".to_owned(), ())], |()| id.clone())
 }
 
