@@ -1,10 +1,13 @@
-"""Renews the measured parts of the page on performance, from what `scripts/bench` printed.
+"""Renews the performance page and its data files, from what `scripts/bench` printed.
 
 usage: page.py (ops | scale) OUTPUT PAGE
 
-A part of the page lies between `<!-- measured: NAME -->` and `<!-- end -->`.
+The summary goes between `<!-- measured: NAME -->` and `<!-- end -->` in PAGE, where NAME is the
+first argument. The full table goes beside PAGE, as performance-NAME.csv.
 """
 
+import csv
+import io
 import re
 import subprocess
 import sys
@@ -14,6 +17,29 @@ from pathlib import Path
 
 Row = dict[str, str]
 
+# The columns of each data file, with the headings under which the benchmarks print them.
+OPS_COLUMNS = {
+    "op": "Op",
+    "shape": "Shape",
+    "mb": "MB",
+    "us": "µs",
+    "gbps": "GB/s",
+    "copy_gbps": "Copy",
+    "pytorch_gbps": "PyTorch",
+    "percent_of_copy": "Of copy",
+    "times_pytorch": "Speedup",
+}
+SCALE_COLUMNS = {
+    "work": "Work",
+    "mb": "MB",
+    "ms": "ms",
+    "extra_mib": "Extra MiB",
+    "larger_extra_mib": "Larger: MiB",
+    "work_grows": "Work grows",
+    "time_grows": "Time grows",
+    "memory_grows": "Memory grows",
+}
+
 
 @dataclass
 class Section:
@@ -22,6 +48,14 @@ class Section:
     title: str
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Figures:
+    """Markdown for the page, and CSV for its data file."""
+
+    summary: str
+    data: str
 
 
 def section(output: str, title: str) -> Section:
@@ -38,9 +72,15 @@ def section(output: str, title: str) -> Section:
     sys.exit(f"error: the benchmarks printed no table headed {title!r}")
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    lines = ["| " + " | ".join(cells) + " |" for cells in [header, *rows]]
-    return "\n".join([lines[0], "|---|" + "--:|" * (len(header) - 1), *lines[1:]])
+def to_csv(columns: dict[str, str], rows: list[Row]) -> str:
+    """Numbers lose the `%` or `x` that the benchmarks print after them."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    for row in rows:
+        cells = (row[heading] for heading in columns.values())
+        writer.writerow(re.sub(r"^([\d.]+)[%x]$", r"\1", cell) for cell in cells)
+    return text.getvalue()
 
 
 def paragraph(words: str) -> str:
@@ -58,90 +98,52 @@ def machine() -> str:
     return f"{cpu.get('model name', 'A CPU')} ({', '.join(traits)}) with Rust {rust}"
 
 
-def ops(output: str) -> dict[str, str]:
+def ops(output: str) -> Figures:
     cpu = section(output, "CPU")
-    forms: dict[str, dict[str, Row]] = {}
     for row in cpu.rows:
-        form, shape = row["Op"].split(" @ ")
-        forms.setdefault(form, {})[shape] = row
-    shapes = list(dict.fromkeys(shape for rows in forms.values() for shape in rows))
-    first = {form: rows[shapes[0]] for form, rows in forms.items() if shapes[0] in rows}
-
-    def cell(row: Row | None) -> str:
-        if row is None:
-            return ""
-        ours = row["Of copy"] if row["Targets"] else f"{float(row['µs']):.0f} µs"
-        return f"{ours}, {row['Speedup']}" if row["Speedup"] else ours
-
-    def by_shape(models: list[str]) -> str:
-        rows = [[form, *(cell(forms[form].get(m)) for m in models)] for form in forms]
-        return table(["Op", *models], [row for row in rows if any(row[1:])])
-
-    columns = ["MB", "GB/s", "Copy", "PyTorch"]
-    missed = [
-        f"`{form}` ({count} of {len(rows)})" if len(rows) > 1 else f"`{form}`"
-        for form, rows in forms.items()
-        if (count := sum("MISSED" in row["Targets"] for row in rows.values()))
-    ]
-    return {
-        "machine": paragraph(f"{machine()}: {cpu.title.removeprefix('CPU, ')}."),
-        "forms": table(
-            ["Op", "MB", "Ours", "Copy", "PyTorch", "Of the copy", "Times PyTorch"],
-            [
-                [form, *(row[c] for c in [*columns, "Of copy", "Speedup"])]
-                for form, row in first.items()
-                if row["Targets"]
-            ],
-        ),
-        "models": by_shape([s for s in shapes[1:] if "skewed" not in s]),
-        "skewed": by_shape([s for s in shapes if "skewed" in s]),
-        "small": table(
-            ["Op", "µs", "Times PyTorch"],
-            [
-                [form, f"{float(row['µs']):.0f}", row["Speedup"]]
-                for form, row in first.items()
-                if not row["Targets"]
-            ],
-        ),
-        "standing": "\n".join(cpu.notes)
-        + (
-            "\n\n" + paragraph(f"These miss a target: {'; '.join(missed)}.")
-            if missed
-            else ""
-        ),
-    }
+        row["Op"], row["Shape"] = row["Op"].split(" @ ")
+    setting = paragraph(f"{machine()}: {cpu.title.removeprefix('CPU, ')}.")
+    return Figures("\n".join([setting, "", *cpu.notes]), to_csv(OPS_COLUMNS, cpu.rows))
 
 
-def scale(output: str) -> dict[str, str]:
-    cpu, files = section(output, "CPU"), section(output, "Checkpoints")
+def scale(output: str) -> Figures:
+    cpu = section(output, "CPU")
+    checkpoints = section(output, "Checkpoints")
     growing = [row for row in cpu.rows if float(row["Work grows"][:-1]) > 1]
     growth = [
         float(row["Time grows"][:-1]) / float(row["Work grows"][:-1]) for row in growing
     ]
     hungriest = max(cpu.rows, key=lambda row: float(row["Larger: MiB"]))
     summary = (
-        f"Over {len(growth)} forms of ops, the time for each byte at the larger size is "
-        f"{min(growth):.2f} to {max(growth):.2f} of that at the smaller. "
-        f"`{hungriest['Work']}` takes the most extra memory there, "
+        f"Over {len(growth)} forms of ops, the time per byte at ten times the size is "
+        f"{min(growth):.2f} to {max(growth):.2f} times that at the base size. "
+        f"`{hungriest['Work']}` takes the most extra memory, "
         f"{hungriest['Larger: MiB']} MiB. {cpu.notes[0]}"
     )
-    rows = table(list(files.rows[0]), [list(row.values()) for row in files.rows])
-    return {"scale": f"{paragraph(summary)}\n\n{rows}\n\n{paragraph(files.notes[0])}"}
+    return Figures(paragraph(summary), to_csv(SCALE_COLUMNS, checkpoints.rows))
+
+
+def replace_file(path: Path, text: str) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def main() -> None:
     if len(sys.argv) != 4 or sys.argv[1] not in ("ops", "scale"):
         sys.exit(__doc__)
+    name = sys.argv[1]
+    output = Path(sys.argv[2]).read_text(encoding="utf-8")
     path = Path(sys.argv[3])
-    page, output = (Path(p).read_text(encoding="utf-8") for p in (path, sys.argv[2]))
-    for name, body in (ops if sys.argv[1] == "ops" else scale)(output).items():
-        found = re.search(rf"(?s)<!-- measured: {name} -->\n(.*?)<!-- end -->", page)
-        if not found:
-            sys.exit(f"error: {path} has no part named {name}")
-        page = f"{page[: found.start(1)]}{body}\n\n{page[found.end(1) :]}"
-    partial = path.with_suffix(".partial")
-    partial.write_text(page, encoding="utf-8")
-    partial.replace(path)
+    page = path.read_text(encoding="utf-8")
+
+    figures = ops(output) if name == "ops" else scale(output)
+    found = re.search(rf"(?s)<!-- measured: {name} -->\n(.*?)<!-- end -->", page)
+    if not found:
+        sys.exit(f"error: {path} has no part named {name}")
+    page = f"{page[: found.start(1)]}{figures.summary}\n\n{page[found.end(1) :]}"
+    replace_file(path.with_name(f"performance-{name}.csv"), figures.data)
+    replace_file(path, page)
 
 
 if __name__ == "__main__":
