@@ -16,10 +16,12 @@ KERNEL(clear_counts, kBlockThreads, ClearCountsParams) {
 
 // Adds to counts that have been cleared. Shared memory: one i32 per expert.
 KERNEL(count_experts, kBlockThreads, CountExpertsParams) {
-  const int64_t run = blockIdx.x / p.tiles_per_run;
-  const int64_t first = run * p.run_tokens + blockIdx.x % p.tiles_per_run * p.tile_tokens;
-  const int64_t end = smaller(first + p.tile_tokens, smaller((run + 1) * p.run_tokens, p.tokens));
-  int32_t* totals = static_cast<int32_t*>(p.counts.data) + run * p.counts.run_stride;
+  const int64_t sequence = blockIdx.x / p.tiles_per_sequence;
+  const int64_t first =
+      sequence * p.sequence_len + blockIdx.x % p.tiles_per_sequence * p.tile_tokens;
+  const int64_t end =
+      smaller(first + p.tile_tokens, smaller((sequence + 1) * p.sequence_len, p.tokens));
+  int32_t* totals = static_cast<int32_t*>(p.counts.data) + sequence * p.counts.sequence_stride;
   add_histogram(totals, p.counts.expert_stride, p.ids.experts, [&](int32_t* counts) {
     for_each_slot(p.ids, first, end, [&](const Slot& slot) {
       if (slot.expert >= 0) atomicAdd(counts + slot.expert, 1);
@@ -64,27 +66,29 @@ struct ExpertSlots {
     return element<T>(matrix, token, slot);
   }
 
-  DEVICE Merit merit(uint32_t i) const { return merit_of(key_of(*in<float>(p.weights, i)), i); }
+  DEVICE PackedScoreIndex packed(uint32_t i) const {
+    return pack_score_index(key_of(*in<float>(p.weights, i)), i);
+  }
 };
 
-// A bound that exactly `wanted` merits reach, for 0 < wanted < count. A radix select: each pass
-// fixes one more byte of the bound, until no merit that shares those bytes is unwanted.
-DEVICE Merit bound_of_best(const ExpertSlots& slots, int32_t wanted) {
+// A bound that exactly `wanted` packed scores reach, for 0 < wanted < count. A radix select: each
+// pass fixes one more byte of the bound, until no packed score that shares those bytes is unwanted.
+DEVICE PackedScoreIndex bound_of_best(const ExpertSlots& slots, int32_t wanted) {
   constexpr int kDigits = 256, kLaneDigits = kDigits / kWarpSize;
   static_assert(kDigits == kDropThreads, "a thread clears one bin");
   // The highest digit comes first.
   __shared__ int32_t bins[kDigits];
-  Merit bound = 0;
+  PackedScoreIndex bound = 0;
   for (int shift = 56;; shift -= 8) {
     bins[threadIdx.x] = 0;
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < slots.count; i += kDropThreads) {
-      const Merit digit = (slots.merit(i) ^ bound) >> shift;
+      const PackedScoreIndex digit = (slots.packed(i) ^ bound) >> shift;
       if (digit < kDigits) atomicAdd(&bins[kDigits - 1 - digit], 1);
     }
     __syncthreads();
 
-    // Every warp finds the bin of the last wanted merit for itself.
+    // Every warp finds the bin of the last wanted one for itself.
     int32_t own = 0;
     for (int i = 0; i < kLaneDigits; ++i) own += bins[lane_index() * kLaneDigits + i];
     const int32_t through = inclusive_sum(own);
@@ -92,7 +96,7 @@ DEVICE Merit bound_of_best(const ExpertSlots& slots, int32_t wanted) {
     wanted -= __shfl_sync(kAllLanes, through - own, lane);
     int bin = lane * kLaneDigits;
     for (; bins[bin] < wanted; ++bin) wanted -= bins[bin];
-    bound |= static_cast<Merit>(kDigits - 1 - bin) << shift;
+    bound |= static_cast<PackedScoreIndex>(kDigits - 1 - bin) << shift;
     if (bins[bin] == wanted) return bound;
     __syncthreads();
   }
@@ -110,9 +114,9 @@ KERNEL(drop_over_capacity, kDropThreads, DropParams) {
 
   const ExpertSlots slots{p, first_row, count};
   const bool select = p.by_weight && capacity > 0;
-  const Merit bound = select ? bound_of_best(slots, capacity) : 0;
+  const PackedScoreIndex bound = select ? bound_of_best(slots, capacity) : 0;
   for (uint32_t i = threadIdx.x; i < count; i += kDropThreads) {
-    if (select ? slots.merit(i) >= bound : i < capacity) continue;
+    if (select ? slots.packed(i) >= bound : i < capacity) continue;
     *slots.in<int32_t>(p.ids, i) = -1;
     *slots.in<float>(p.weights, i) = 0.0f;
   }

@@ -35,10 +35,10 @@ DEVICE int64_t load_index(const IndexArg& index, int64_t row, int64_t col) {
 
 DEVICE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// The i with starts[i] <= position < starts[i + 1], for a position inside one of `runs` runs.
-DEVICE int run_holding(const int32_t* starts, int runs, int32_t position) {
+// The i with starts[i] <= position < starts[i + 1], for a position below starts[intervals].
+DEVICE int find_interval(const int32_t* starts, int intervals, int32_t position) {
   int low = 0;
-  for (int high = runs; high - low > 1;) {
+  for (int high = intervals; high - low > 1;) {
     const int middle = (low + high) >> 1;
     if (starts[middle] <= position) {
       low = middle;
@@ -70,16 +70,16 @@ DEVICE void check_rows(const PlanArg& plan, int64_t available, const FaultArg& f
 }
 
 // The part of one row, or of a few, that a warp works on.
-struct Strip {
+struct WarpTile {
   int64_t row;
   int64_t col;
   int rows;
   int cols;
-  bool live;
+  bool valid;
 };
 
-DEVICE int64_t live_rows(const Sweep& sweep) {
-  return sweep.row_limit ? smaller(sweep.rows, __ldg(sweep.row_limit)) : sweep.rows;
+DEVICE int64_t live_rows(const TileGrid& tile_grid) {
+  return tile_grid.row_limit ? smaller(tile_grid.rows, __ldg(tile_grid.row_limit)) : tile_grid.rows;
 }
 
 // The same value, of which the compiler knows nothing more. Otherwise it takes an address apart,
@@ -91,13 +91,13 @@ DEVICE T* opaque(T* address) {
 }
 
 template <int kCols, int kRows = 1>
-DEVICE Strip strip_of_warp(const Sweep& sweep) {
+DEVICE WarpTile tile_of_warp(const TileGrid& tile_grid) {
   const uint32_t number = blockIdx.x * warps_of_block() + warp_in_block();
-  const uint32_t band = number / sweep.strips_per_row;
-  const int64_t row = int64_t{band} * kRows, rows = live_rows(sweep) - row;
-  const int64_t col = int64_t{number - band * sweep.strips_per_row} * kCols;
+  const uint32_t tile_row = number / tile_grid.tiles_per_row;
+  const int64_t row = int64_t{tile_row} * kRows, rows = live_rows(tile_grid) - row;
+  const int64_t col = int64_t{number - tile_row * tile_grid.tiles_per_row} * kCols;
   return {row, col, kRows == 1 ? 1 : static_cast<int>(smaller(kRows, rows)),
-          static_cast<int>(smaller(kCols, sweep.cols - col)), rows > 0};
+          static_cast<int>(smaller(kCols, tile_grid.cols - col)), rows > 0};
 }
 
 constexpr int32_t kNoToken = -1;

@@ -3,80 +3,80 @@
 #include "scale.cuh"
 #include "unzip.cuh"
 
-// A lane's share of a strip that is copied as bits, kCount accesses of type Unit. Zero at first.
-template <class Unit, int kCount>
-struct Units {
+// A lane's share of a tile that is copied as bits, kCount accesses of type Access. Zero at first.
+template <class Access, int kCount>
+struct RawFragment {
   static constexpr int kCols = kCount * kWarpSize;
-  Unit units[kCount] = {};
+  Access accesses[kCount] = {};
 
   DEVICE void load(const MatrixArg& matrix, int64_t row, int64_t col, int cols) {
-    const Unit* source = element<Unit>(matrix, row, col + lane_index());
+    const Access* source = element<Access>(matrix, row, col + lane_index());
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i * kWarpSize + lane_index() < cols) units[i] = __ldg(source + i * kWarpSize);
+      if (i * kWarpSize + lane_index() < cols) accesses[i] = __ldg(source + i * kWarpSize);
     }
   }
 
   DEVICE void store(const MatrixArg& matrix, int64_t row, int64_t col, int cols) const {
-    Unit* target = element<Unit>(matrix, row, col + lane_index());
+    Access* target = element<Access>(matrix, row, col + lane_index());
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i * kWarpSize + lane_index() < cols) __stwb(target + i * kWarpSize, units[i]);
+      if (i * kWarpSize + lane_index() < cols) __stwb(target + i * kWarpSize, accesses[i]);
     }
   }
 };
 
-// A strip of a row, with the scales of its FP8 blocks if it has any.
-template <class Unit>
+// A tile of a row, with the scales of its FP8 blocks if it has any.
+template <class Access>
 class RowCopy {
  public:
-  static constexpr int kCols = Units<Unit, kCopyAccesses>::kCols;
+  static constexpr int kCols = RawFragment<Access, kCopyAccesses>::kCols;
 
-  DEVICE RowCopy(const UnzipParams& p, const Strip& strip)
+  DEVICE RowCopy(const UnzipParams& p, const WarpTile& tile)
       : p_(p),
-        strip_(strip),
-        scale_col_(strip.col * sizeof(Unit) >> p.log2_block_cols),
+        tile_(tile),
+        scale_col_(tile.col * sizeof(Access) >> p.log2_block_cols),
         scale_cols_(smaller(kCodes >> p.log2_block_cols,
                             p.scale_cols - smaller(scale_col_, p.scale_cols))) {}
 
   DEVICE void load(int64_t token) {
-    data_.load(p_.x, token, strip_.col, strip_.cols);
+    data_.load(p_.x, token, tile_.col, tile_.cols);
     if (scale_cols_ > 0) scales_.load(p_.x_scales, token, scale_col_, scale_cols_);
   }
 
   DEVICE void store(int64_t row) const {
-    data_.store(p_.out, row, strip_.col, strip_.cols);
+    data_.store(p_.out, row, tile_.col, tile_.cols);
     if (scale_cols_ > 0) scales_.store(p_.out_scales, row, scale_col_, scale_cols_);
   }
 
  private:
-  static constexpr int kCodes = kCols * sizeof(Unit);
-  static_assert(kCodes % kQuantBlock == 0, "a strip holds whole blocks");
+  static constexpr int kCodes = kCols * sizeof(Access);
+  static_assert(kCodes % kQuantBlock == 0, "a tile holds whole blocks");
 
   const UnzipParams& p_;
-  const Strip& strip_;
+  const WarpTile& tile_;
   const int64_t scale_col_;
   const int scale_cols_;
-  Units<Unit, kCopyAccesses> data_;
-  Units<uint32_t, (kCodes / kNarrowBlock + kWarpSize - 1) / kWarpSize> scales_;
+  RawFragment<Access, kCopyAccesses> data_;
+  RawFragment<uint32_t, (kCodes / kNarrowBlock + kWarpSize - 1) / kWarpSize> scales_;
 };
 
-// A warp loads a strip of a token and stores it in the token's rows. Bound by the bandwidth of the
+// A warp loads a tile of a token and stores it in the token's rows. Bound by the bandwidth of the
 // stores.
-template <class Unit>
+template <class Access>
 DEVICE void unzip(const UnzipParams& p) {
-  const Strip strip = strip_of_warp<RowCopy<Unit>::kCols>(p.rows.sweep);
-  if (!strip.live) return;
-  const Destinations destinations(p.rows, strip.row);
-  RowCopy<Unit> copy(p, strip);
+  const WarpTile tile = tile_of_warp<RowCopy<Access>::kCols>(p.rows.tile_grid);
+  if (!tile.valid) return;
+  const Destinations destinations(p.rows, tile.row);
+  RowCopy<Access> copy(p, tile);
   if (destinations.token >= 0) copy.load(destinations.token);
   destinations.for_each([&](int64_t row) { copy.store(row); });
 }
 
-KERNEL(unzip_wide, kMostStripThreads, UnzipParams) { unzip<uint4>(p); }
-KERNEL(unzip_by4, kMostStripThreads, UnzipParams) { unzip<uint32_t>(p); }
-KERNEL(unzip_by2, kMostStripThreads, UnzipParams) { unzip<uint16_t>(p); }
-KERNEL(unzip_by1, kMostStripThreads, UnzipParams) { unzip<uint8_t>(p); }
+KERNEL(unzip_wide, kMaxWarpTileThreads, UnzipParams) { unzip<uint4>(p); }
+KERNEL(unzip_by4, kMaxWarpTileThreads, UnzipParams) { unzip<uint32_t>(p); }
+KERNEL(unzip_by2, kMaxWarpTileThreads, UnzipParams) { unzip<uint16_t>(p); }
+KERNEL(unzip_by1, kMaxWarpTileThreads, UnzipParams) { unzip<uint8_t>(p); }
 
 // Scales in any other layout. A warp takes 8 blocks of 4 rows, which suits rows of
 // scales as well as columns.

@@ -3,4 +3,4 @@
 
 #define MMA_KERNEL(name, ...) \
   KERNEL(gemm_mma_##name, kTileThreads, GemmParams) { gemm_mma<__VA_ARGS__>(p); }
-FOR_EACH_FORM(MMA_KERNEL)
+FOR_EACH_VARIANT(MMA_KERNEL)

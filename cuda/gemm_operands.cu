@@ -1,43 +1,45 @@
 // What goes before and after some GEMMs: operands in another form, and the sum of partial results.
-#include "gemm/runs.cuh"
 #include "gemm/schedule.cuh"
-#include "square.cuh"
+#include "gemm/vectors.cuh"
+#include "quantize_block_tile.cuh"
 
-// FP8 products take only rows along k, so wgrad needs both operands transposed, and quantised in
-// blocks of 128 rows from each group's first. A thread block gathers one square, with zeros beyond
-// the group's last row. Each element is read once and written once: bound by memory.
+// FP8 tensor cores take only K-major operands, so wgrad needs both operands transposed, and
+// quantised in blocks of 128 rows from each group's first. A thread block gathers one block tile,
+// with zeros beyond the group's last row. Each element is read once and written once: bound by
+// memory.
 template <bool kAligned>
 DEVICE void quantize_groups(const QuantizeGroupsParams& p) {
-  static_assert(kPatch == kRunCols, "a thread loads a run of each of its rows");
+  static_assert(kThreadTileSize == kVecCols, "a thread loads a vector of each of its rows");
   const GemmOperand& x = p.x;
-  const uint32_t block = SquareRun(p.outputs.grid).member;
-  const Unit unit = GroupCursor().find(p.groups, nullptr, block,
-                                       [](int32_t rows) { return ceil_div(rows, kQuantBlock); });
-  if (unit.group < 0) return;
+  const uint32_t block = BlockTileIterator(p.outputs.grid).member;
+  const WorkItem item = GroupCursor().find(
+      p.groups, nullptr, block, [](int32_t rows) { return ceil_div(rows, kQuantBlock); });
+  if (item.group < 0) return;
 
-  quantize_run<f32, true>(p.outputs, [&](const SquareRun& run, auto& values) {
-    const int32_t first = (block - unit.units_before) * kQuantBlock + patch_row() * kPatch;
-    const int32_t col = run.square.col + patch_col() * kPatch;
-    int32_t rows[kPatch];
+  quantize_tile_loop<f32, true>(p.outputs, [&](const BlockTileIterator& tiles, auto& values) {
+    const int32_t first =
+        (block - item.items_before) * kQuantBlock + thread_tile_row() * kThreadTileSize;
+    const int32_t col = tiles.tile.col + thread_tile_col() * kThreadTileSize;
+    int32_t rows[kThreadTileSize];
 #pragma unroll
-    for (int i = 0; i < kPatch; ++i) {
-      const int32_t row = unit.rows.begin + first + i;
-      const bool exists = first + i < unit.rows.count && col < x.cols;
+    for (int i = 0; i < kThreadTileSize; ++i) {
+      const int32_t row = item.rows.begin + first + i;
+      const bool exists = first + i < item.rows.count && col < x.cols;
       rows[i] = !exists ? -1 : x.gather ? __ldg(x.gather + row) : row;
     }
     const auto load_as = [&](uint32_t type) {
-      LoadedRun<kAligned> runs[kPatch];
-      float scales[kPatch];
+      LoadedVec<kAligned> vecs[kThreadTileSize];
+      float scales[kThreadTileSize];
 #pragma unroll
-      for (int i = 0; i < kPatch; ++i) {
-        runs[i].load(x.matrix, type, rows[i], col, rows[i] < 0 ? 0 : x.cols - col);
+      for (int i = 0; i < kThreadTileSize; ++i) {
+        vecs[i].load(x.matrix, type, rows[i], col, rows[i] < 0 ? 0 : x.cols - col);
         scales[i] = type == kE4m3 && rows[i] >= 0 ? ScaleRef(x.scales, rows[i], col).load() : 1.0f;
       }
 #pragma unroll
-      for (int i = 0; i < kPatch; ++i) {
-        runs[i].decode(type, values + i * kPatch);
+      for (int i = 0; i < kThreadTileSize; ++i) {
+        vecs[i].decode(type, values + i * kThreadTileSize);
 #pragma unroll
-        for (int j = 0; j < kPatch; ++j) values[i * kPatch + j] *= scales[i];
+        for (int j = 0; j < kThreadTileSize; ++j) values[i * kThreadTileSize + j] *= scales[i];
       }
     };
     if (x.type == kE4m3) {
@@ -48,12 +50,12 @@ DEVICE void quantize_groups(const QuantizeGroupsParams& p) {
   });
 }
 
-KERNEL_WITH_BOUNDS(quantize_groups_aligned, QuantizeGroupsParams, kSquareThreads,
-                   SQUARE_BLOCKS(bf16)) {
+KERNEL_WITH_BOUNDS(quantize_groups_aligned, QuantizeGroupsParams, kBlockTileThreads,
+                   BLOCK_TILE_MIN_BLOCKS(bf16)) {
   quantize_groups<true>(p);
 }
 
-KERNEL(quantize_groups_any, kSquareThreads, QuantizeGroupsParams) { quantize_groups<false>(p); }
+KERNEL(quantize_groups_any, kBlockTileThreads, QuantizeGroupsParams) { quantize_groups<false>(p); }
 
 // Cuts each f32 into three bf16 whose sum it is, and notes the rows that are not all zeros. A warp
 // takes a row of either matrix. These are a router's: a few values for each token or expert.
@@ -69,12 +71,12 @@ KERNEL(split_f32, kBlockThreads, SplitParams) {
   for (int32_t col = lane_index(); col < x.cols; col += kWarpSize) {
     float rest = __ldg(element<float>(x.from, row, col));
     is_nonzero |= rest != 0.0f;
-    if (!x.terms) continue;
+    if (!x.components) continue;
 #pragma unroll
-    for (int term = 0; term < kSplitTerms; ++term) {
-      // Truncation cannot overflow. An infinity is whole in its first term.
+    for (int component = 0; component < kSplitComponents; ++component) {
+      // Truncation cannot overflow. An infinity is whole in its first component.
       const uint32_t bits = __float_as_uint(rest) & 0xFFFF0000u;
-      x.terms[(int64_t{term} * x.rows + row) * x.cols + col] = bits >> 16;
+      x.components[(int64_t{component} * x.rows + row) * x.cols + col] = bits >> 16;
       rest = rest == __uint_as_float(bits) ? 0.0f : rest - __uint_as_float(bits);
     }
   }
@@ -92,14 +94,18 @@ KERNEL(widen_rows, kBlockThreads, WidenRowsParams) {
   }
 }
 
-// A thread adds the parts of one element, in their order.
-KERNEL(sum_parts, kBlockThreads, SumPartsParams) {
+// Ends a GEMM whose sum was split among tiles. A thread adds the partials of one element, in order.
+//
+// This is not terms.cu's kernel, which gives each warp 1,024 aligned columns to reach the bandwidth
+// of memory. These outputs are small, may be one strided column, and need a thread each to fill a
+// GPU.
+KERNEL(sum_parts, kBlockThreads, SumGemmPartialsParams) {
   const int64_t row = thread_in_grid() / p.cols, col = thread_in_grid() % p.cols;
   if (row >= p.rows) return;
-  float sum = __ldg(element<float>(p.parts, row, col));
+  float sum = __ldg(element<float>(p.partials, row, col));
 #pragma unroll 4
-  for (int64_t part = 1; part < p.count; ++part) {
-    sum += __ldg(element<float>(p.parts, part * p.rows + row, col));
+  for (int64_t partial = 1; partial < p.count; ++partial) {
+    sum += __ldg(element<float>(p.partials, partial * p.rows + row, col));
   }
   float* const out = element<float>(p.out, row, col);
   *out = p.accumulate ? *out + sum : sum;

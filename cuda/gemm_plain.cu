@@ -4,24 +4,25 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/operands.cuh"
 
-constexpr int kDepth = 16;
+constexpr int kTileK = 16;
 constexpr int kTileSpans = kTileCols / kSpanCols;
 
-// A step of kWidth rows of a, or columns of b. The padding keeps 8 terms of 4 of them in 32 banks.
+// A step of kWidth rows of a, or columns of b. The padding keeps 8 values along k of 4 of them in
+// 32 banks.
 template <int kWidth>
-struct alignas(16) Panel {
-  float values[kDepth][kWidth + 4];
+struct alignas(16) SharedTile {
+  float values[kTileK][kWidth + 4];
 
   // Fills 128 places from `first` on, or as many as make whole spans of `extent`. Neighbouring
   // threads read neighbours in memory.
-  DEVICE void fill(int first, const GemmOperand& x, const GemmTile& tile, Step step,
+  DEVICE void fill(int first, const GemmOperand& x, const GemmTile& tile, KStep step,
                    Extent extent) {
-    const Window window(x, static_cast<Major>(x.major), tile, step, extent);
+    const OperandWindow window(x, static_cast<Major>(x.major), tile, step, extent);
     const bool is_mn_major = x.major == kMajorMn;
     const int places = min(extent.end - extent.first, kHalfCols);
 #pragma unroll 2
-    for (int i = threadIdx.x; i / (kSpanCols * kDepth) * kSpanCols < places; i += kTileThreads) {
-      const int span = i / (kSpanCols * kDepth), within = i % (kSpanCols * kDepth);
+    for (int i = threadIdx.x; i / (kSpanCols * kTileK) * kSpanCols < places; i += kTileThreads) {
+      const int span = i / (kSpanCols * kTileK), within = i % (kSpanCols * kTileK);
       const int k = is_mn_major ? within / kSpanCols : within / kTileThreads * 8 + within % 8;
       const int place = span * kSpanCols + (is_mn_major ? within : within / 8) % kSpanCols;
       const int32_t row = window.source_row(x, is_mn_major ? k : place);
@@ -37,91 +38,91 @@ struct alignas(16) Panel {
     }
   }
 };
-static_assert(kTileThreads == 8 * kSpanCols && kDepth == 16, "`fill` takes a span in two turns");
+static_assert(kTileThreads == 8 * kSpanCols && kTileK == 16, "`fill` takes a span in two turns");
 
-using RowSums = SegmentSums<kSegmentSpans>[2];
+using RowAcc = SegmentAcc<kSegmentSpans>[2];
 
 DEVICE int own_row() { return warp_in_block() * 16 + lane_index() / kQuad; }
 
 // `cols` are the columns that count in each half.
-DEVICE void add_step(const Panel<kTileRows>& a, const Panel<kTileCols>& b, const int (&cols)[2],
-                     RowSums (&sums)[2]) {
-  float of_rows[kDepth][2];
+DEVICE void add_step(const SharedTile<kTileRows>& a, const SharedTile<kTileCols>& b,
+                     const int (&cols)[2], RowAcc (&acc)[2]) {
+  float a_values[kTileK][2];
 #pragma unroll
-  for (int i = 0; i < 2 * kDepth; ++i)
-    of_rows[i / 2][i % 2] = a.values[i / 2][own_row() + i % 2 * 8];
+  for (int i = 0; i < 2 * kTileK; ++i)
+    a_values[i / 2][i % 2] = a.values[i / 2][own_row() + i % 2 * 8];
 #pragma unroll
   for (int span = 0; span < kTileSpans; ++span) {
     const int half = span / kSegmentSpans, within = span % kSegmentSpans;
     if (within * kSpanCols >= cols[half]) continue;
 #pragma unroll
-    for (int k = 0; k < kDepth; ++k) {
-      const float* from = &b.values[k][span * kSpanCols + lane_index() % kQuad * kRunCols];
+    for (int k = 0; k < kTileK; ++k) {
+      const float* from = &b.values[k][span * kSpanCols + lane_index() % kQuad * kVecCols];
       const float4 low = *reinterpret_cast<const float4*>(from);
       const float4 high = *reinterpret_cast<const float4*>(from + 4);
-      const float run[kRunCols] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      const float vec[kVecCols] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-      for (int i = 0; i < 2 * kRunCols; ++i) {
-        float& sum = sums[i / kRunCols][half][within][i % kRunCols];
-        sum = fmaf(of_rows[k][i / kRunCols], run[i % kRunCols], sum);
+      for (int i = 0; i < 2 * kVecCols; ++i) {
+        float& sum = acc[i / kVecCols][half][within][i % kVecCols];
+        sum = fmaf(a_values[k][i / kVecCols], vec[i % kVecCols], sum);
       }
     }
   }
 }
 
-DEVICE void copy_sums(const SegmentSums<kSegmentSpans>& from, SegmentSums<kSegmentSpans>& to) {
+DEVICE void copy_acc(const SegmentAcc<kSegmentSpans>& from, SegmentAcc<kSegmentSpans>& to) {
 #pragma unroll
   for (int i = 0; i < kHalfCols / kQuad; ++i) {
-    to[i / kRunCols][i % kRunCols] = from[i / kRunCols][i % kRunCols];
+    to[i / kVecCols][i % kVecCols] = from[i / kVecCols][i % kVecCols];
   }
 }
 
 // Each segment in turn moves to the front, so that the epilogues are compiled once.
-DEVICE void finish(const GemmParams& p, Epilogue epilogue, const GemmTile& tile,
-                   RowSums (&sums)[2]) {
+DEVICE void finish(const GemmParams& p, EpilogueKind epilogue, const GemmTile& tile,
+                   RowAcc (&acc)[2]) {
 #pragma unroll 1
   for (int lower = 0; lower < 16 && tile.m + warp_in_block() * 16 + lower < tile.m_end;
        lower += 8) {
     const int row = own_row() + lower;
     if (epilogue == kActivation) {
-      Segment<false>(p, epilogue, tile, row, 0).activation<true>(sums[0][0], sums[0][1]);
+      SegmentEpilogue<false>(p, epilogue, tile, row, 0).activation<true>(acc[0][0], acc[0][1]);
     } else {
 #pragma unroll 1
       for (int col = 0; col < kTileCols && tile.n + col < p.n; col += kHalfCols) {
-        const Segment<false> segment(p, epilogue, tile, row, col);
+        const SegmentEpilogue<false> segment(p, epilogue, tile, row, col);
         if (epilogue == kActivationGrad) {
-          segment.activation_grad(sums[0][0]);
+          segment.activation_grad(acc[0][0]);
         } else {
-          segment.linear(sums[0][0]);
+          segment.linear(acc[0][0]);
         }
-        copy_sums(sums[0][1], sums[0][0]);
+        copy_acc(acc[0][1], acc[0][0]);
       }
     }
-    copy_sums(sums[1][0], sums[0][0]);
-    copy_sums(sums[1][1], sums[0][1]);
+    copy_acc(acc[1][0], acc[0][0]);
+    copy_acc(acc[1][1], acc[0][1]);
   }
 }
 
 KERNEL(gemm_plain, kTileThreads, GemmParams) {
-  __shared__ Panel<kTileRows> a;
-  __shared__ Panel<kTileCols> b;
-  const Epilogue epilogue = static_cast<Epilogue>(p.epilogue.kind);
+  __shared__ SharedTile<kTileRows> a;
+  __shared__ SharedTile<kTileCols> b;
+  const EpilogueKind epilogue = static_cast<EpilogueKind>(p.epilogue.kind);
   GemmTile tile;
   for (TileScheduler scheduler; scheduler.next(p, epilogue, static_cast<Major>(p.a.major), tile);) {
     const Extent left = cols_from(p, epilogue, tile, 0);
     const Extent right = cols_from(p, epilogue, tile, kHalfCols);
     const int cols[2] = {left.end - left.first, right.end - right.first};
-    RowSums sums[2] = {};
+    RowAcc acc[2] = {};
 #pragma unroll 1
-    for (int number = 0; number < tile.steps(kDepth); ++number) {
-      const Step step(p, tile, number, kDepth);
+    for (int number = 0; number < tile.steps(kTileK); ++number) {
+      const KStep step(p, tile, number, kTileK);
       __syncthreads();
       a.fill(0, p.a, tile, step, rows_from(tile, 0));
       b.fill(0, p.b, tile, step, left);
       b.fill(kHalfCols, p.b, tile, step, right);
       __syncthreads();
-      if (tile.m + warp_in_block() * 16 < tile.m_end) add_step(a, b, cols, sums);
+      if (tile.m + warp_in_block() * 16 < tile.m_end) add_step(a, b, cols, acc);
     }
-    finish(p, epilogue, tile, sums);
+    finish(p, epilogue, tile, acc);
   }
 }

@@ -3,4 +3,4 @@
 
 #define WGMMA_KERNEL(name, ...) \
   KERNEL(gemm_wgmma_##name, kWgmmaThreads, WgmmaParams) { gemm_wgmma<__VA_ARGS__>(p); }
-FOR_EACH_FORM(WGMMA_KERNEL)
+FOR_EACH_VARIANT(WGMMA_KERNEL)

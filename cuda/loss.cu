@@ -1,6 +1,6 @@
-// The aux loss and the z-loss. A warp takes a part, which is a run of tokens, one token after the
-// other. For a loss it leaves the part's sum in the workspace, and `loss_total` adds those up, so
-// the order of every sum is fixed. The instructions for the scores bound them.
+// The aux loss and the z-loss. A warp takes a range of tokens, one after the other. For a loss it
+// leaves its partial sum in the workspace, and `loss_total` adds those up, so the order of every
+// sum is fixed. The instructions for the scores bound them.
 #include "abi/loss.h"
 #include "padding.cuh"
 #include "score.cuh"
@@ -8,29 +8,29 @@
 // What a warp knows of the token at hand.
 struct Token {
   int32_t number;
-  int32_t run;
+  int32_t sequence;
   const float* logits;
-  // The live tokens of its run, and the runs that have any.
-  float run_tokens;
-  float runs;
+  // The live tokens of its sequence, and the sequences that have any.
+  float sequence_len;
+  float sequences;
 };
 
-DEVICE int part_of_warp() { return thread_in_grid() / kWarpSize; }
+DEVICE int partial_of_warp() { return thread_in_grid() / kWarpSize; }
 
-// Visits the live tokens of this warp's part, in order.
+// Visits the live tokens of this warp's range, in order.
 template <class Visit>
 DEVICE void for_each_token(const LossParams& p, Visit visit) {
-  const int64_t first = int64_t{part_of_warp()} * p.part_tokens;
-  const int64_t end = smaller(first + p.part_tokens, p.padding.tokens);
+  const int64_t first = int64_t{partial_of_warp()} * p.tokens_per_partial;
+  const int64_t end = smaller(first + p.tokens_per_partial, p.padding.tokens);
   if (first >= end) return;
   Token token{static_cast<int32_t>(first), -1};
-  token.runs = live_runs(p.padding);
-  for (int64_t run_end = 0; token.number < end; ++token.number) {
+  token.sequences = live_sequences(p.padding);
+  for (int64_t sequence_end = 0; token.number < end; ++token.number) {
     if (is_padding(p.padding.mask, token.number)) continue;
-    if (token.number >= run_end) {
-      token.run = token.number / p.padding.run_tokens;
-      token.run_tokens = live_tokens(p.padding, token.run);
-      run_end = int64_t{token.run + 1} * p.padding.run_tokens;
+    if (token.number >= sequence_end) {
+      token.sequence = token.number / p.padding.sequence_len;
+      token.sequence_len = live_tokens(p.padding, token.sequence);
+      sequence_end = int64_t{token.sequence + 1} * p.padding.sequence_len;
     }
     token.logits = element<float>(p.logits, token.number, 0);
     visit(token);
@@ -38,23 +38,23 @@ DEVICE void for_each_token(const LossParams& p, Visit visit) {
 }
 
 template <class Term>
-DEVICE void sum_part(const LossParams& p, Term term) {
+DEVICE void store_partial(const LossParams& p, Term term) {
   float sum = 0.0f;
   for_each_token(p, [&](const Token& token) { sum += term(token); });
-  if (lane_index() == 0 && part_of_warp() < p.parts) {
-    p.padding.workspace->loss_parts[part_of_warp()] = sum;
+  if (lane_index() == 0 && partial_of_warp() < p.partials) {
+    p.padding.workspace->loss_partials[partial_of_warp()] = sum;
   }
 }
 
-// One block. A warp adds up 128 parts, and the first warp their sums.
+// One block. A warp adds up 128 partials, and the first warp their sums.
 KERNEL(loss_total, kLossTotalThreads, LossParams) {
-  constexpr int kShare = kLossParts / kWarpSize;
+  constexpr int kShare = kLossPartials / kWarpSize;
   __shared__ float sums[kWarpSize];
   float sum = 0.0f;
 #pragma unroll
   for (int i = 0; i < kShare; i += kWarpSize) {
-    const int part = warp_in_block() * kShare + i + lane_index();
-    sum += part < p.parts ? p.padding.workspace->loss_parts[part] : 0.0f;
+    const int partial = warp_in_block() * kShare + i + lane_index();
+    sum += partial < p.partials ? p.padding.workspace->loss_partials[partial] : 0.0f;
   }
   sum = warp_sum(sum);
   if (lane_index() == 0) sums[warp_in_block()] = sum;
@@ -63,8 +63,8 @@ KERNEL(loss_total, kLossTotalThreads, LossParams) {
   if (threadIdx.x == 0) *element<float>(p.out, 0, 0) = sum;
 }
 
-DEVICE float load_count(const CountsArg& counts, int32_t run, int expert) {
-  const int64_t at = run * counts.run_stride + expert * counts.expert_stride;
+DEVICE float load_count(const CountsArg& counts, int32_t sequence, int expert) {
+  const int64_t at = sequence * counts.sequence_stride + expert * counts.expert_stride;
   return counts.is_i64 ? static_cast<float>(__ldg(static_cast<const int64_t*>(counts.data) + at))
                        : static_cast<float>(__ldg(static_cast<const int32_t*>(counts.data) + at));
 }
@@ -78,20 +78,20 @@ struct AuxTerm {
   float divisor;
 };
 
-DEVICE AuxTerm aux_term(const LossParams& p, const Token& token, const Row& scores) {
+DEVICE AuxTerm aux_term(const LossParams& p, const Token& token, const SharedScores& scores) {
   const Scorer scorer = load_scores(p.score, token.logits, scores);
   float total = 0.0f, weighted = 0.0f;
   scores.for_each(
-      [&](int e) { return load_count(p.counts, token.run, e); },
+      [&](int e) { return load_count(p.counts, token.sequence, e); },
       [&](int e, float count) { total += scores[e].value, weighted += count * scores[e].value; });
   const float divisor = warp_sum(total) + kTinySum;
-  const float factor = p.scale / (token.run_tokens * token.run_tokens * token.runs);
+  const float factor = p.scale / (token.sequence_len * token.sequence_len * token.sequences);
   return {scorer, factor, warp_sum(weighted) / divisor, divisor};
 }
 
 KERNEL(aux_loss, kBlockThreads, LossParams) {
-  const Row scores(p.experts, p.warp_words);
-  sum_part(p, [&](const Token& token) {
+  const SharedScores scores(p.experts, p.warp_words);
+  store_partial(p, [&](const Token& token) {
     const AuxTerm term = aux_term(p, token, scores);
     return term.factor * term.mean_count;
   });
@@ -102,37 +102,39 @@ KERNEL(aux_loss_bwd, kBlockThreads, LossParams) {
   struct Inputs {
     float logit, count, dlogit;
   };
-  const Row scores(p.experts, p.warp_words);
+  const SharedScores scores(p.experts, p.warp_words);
   for_each_token(p, [&](const Token& token) {
     const AuxTerm term = aux_term(p, token, scores);
     const float factor = term.factor / term.divisor;
     float* dlogits = element<float>(p.out, token.number, 0);
     scores.for_each(
         [&](int e) {
-          return Inputs{__ldg(token.logits + e), load_count(p.counts, token.run, e), dlogits[e]};
+          return Inputs{__ldg(token.logits + e), load_count(p.counts, token.sequence, e),
+                        dlogits[e]};
         },
         [&](int e, Inputs in) {
-          const float slope = term.scorer.slope(in.logit, scores[e].value);
-          dlogits[e] = in.dlogit + factor * slope * (in.count - term.mean_count);
+          const float derivative = term.scorer.derivative(in.logit, scores[e].value);
+          dlogits[e] = in.dlogit + factor * derivative * (in.count - term.mean_count);
         });
   });
 }
 
 KERNEL(z_loss, kBlockThreads, LossParams) {
-  const Row powers(p.experts, p.warp_words);
-  sum_part(p, [&](const Token& token) {
-    const float log_sum = load_powers(token.logits, powers).log_sum_exp();
-    return p.scale / token.run_tokens * (log_sum * log_sum);
+  const SharedScores exps(p.experts, p.warp_words);
+  store_partial(p, [&](const Token& token) {
+    const float log_sum = load_exps(token.logits, exps).log_sum_exp();
+    return p.scale / token.sequence_len * (log_sum * log_sum);
   });
 }
 
 KERNEL(z_loss_bwd, kBlockThreads, LossParams) {
-  const Row powers(p.experts, p.warp_words);
+  const SharedScores exps(p.experts, p.warp_words);
   for_each_token(p, [&](const Token& token) {
-    const Scorer scorer = load_powers(token.logits, powers);
-    const float factor = p.scale / token.run_tokens * (2.0f * scorer.log_sum_exp()) / scorer.total;
+    const Scorer scorer = load_exps(token.logits, exps);
+    const float factor =
+        p.scale / token.sequence_len * (2.0f * scorer.log_sum_exp()) / scorer.sum_exp;
     float* dlogits = element<float>(p.out, token.number, 0);
-    powers.for_each([&](int e) { return dlogits[e]; },
-                    [&](int e, float dlogit) { dlogits[e] = dlogit + factor * powers[e].value; });
+    exps.for_each([&](int e) { return dlogits[e]; },
+                  [&](int e, float dlogit) { dlogits[e] = dlogit + factor * exps[e].value; });
   });
 }

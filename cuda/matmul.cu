@@ -14,7 +14,7 @@ KERNEL(store_pointers, kBlockThreads, StorePointersParams) {
 KERNEL(transpose_scales, kBlockThreads, TransposeScalesParams) {
   const int64_t row = p.starts[0] + thread_in_grid();
   if (row >= p.starts[p.groups]) return;
-  const int group = run_holding(p.starts, p.groups, static_cast<int32_t>(row));
+  const int group = find_interval(p.starts, p.groups, static_cast<int32_t>(row));
   const int64_t first = p.starts[group], rows = p.rows[group];
   if (row - first >= rows) return;
   const float* from = element<float>(p.scales, row, 0);

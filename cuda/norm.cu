@@ -6,7 +6,8 @@
 // A bin takes 16 exponents, and so is worth two digits more than the one before.
 constexpr int kBins = 16;
 static_assert(2 * kBins + 4 <= kNormDigits && kNormDigits <= kBlockThreads);
-static_assert(kNormStrips * kStripCols / kWarpSize <= 1 << 9, "a square has 55 of a bin's 64 bits");
+static_assert(kNormMaxTiles * kWarpTileCols / kWarpSize <= 1 << 9,
+              "a square has 55 of a bin's 64 bits");
 
 // `column` is the shared address of the thread's first bin. From C++, nvcc makes half as many
 // instructions again.
@@ -32,11 +33,11 @@ DEVICE void add_square(float x, uint32_t column) {
       : "memory");
 }
 
-// A block takes a few strips a warp. Each thread has a column of bins to itself, so only the
+// A block takes a few tiles a warp. Each thread has a column of bins to itself, so only the
 // block's totals need atomics. Bound by memory: 4 bytes an element.
 template <class X, class, bool kWide>
 DEVICE void norm_add(const NormAddParams& p) {
-  using L = Layout<X, X, kWide, kStripCols>;
+  using L = TileLayout<X, X, kWide, kWarpTileCols>;
   constexpr int kPairs = kWarpSize / 2;
   __shared__ ulonglong2 pairs[kBins][kBlockWarps][kPairs];
   const uint32_t lane = lane_index(), own_pair = lane % kPairs;
@@ -47,13 +48,13 @@ DEVICE void norm_add(const NormAddParams& p) {
 
   const uint32_t column = __cvta_generic_to_shared(pairs) + threadIdx.x * 8;
 #pragma unroll 1
-  for (uint32_t round = 0; round < p.strips; ++round) {
-    const uint32_t number = (blockIdx.x * p.strips + round) * kBlockWarps + warp_in_block();
-    const uint32_t row = number / p.sweep.strips_per_row;
-    if (row >= p.sweep.rows) break;
-    const int64_t col = int64_t{number - row * p.sweep.strips_per_row} * L::kCols;
-    const int cols = smaller(L::kCols, p.sweep.cols - col);
-    const Fragment<L, X> bits(Tile<X>(p.x, row, col, 1, cols));
+  for (uint32_t round = 0; round < p.tiles_per_warp; ++round) {
+    const uint32_t number = (blockIdx.x * p.tiles_per_warp + round) * kBlockWarps + warp_in_block();
+    const uint32_t row = number / p.tile_grid.tiles_per_row;
+    if (row >= p.tile_grid.rows) break;
+    const int64_t col = int64_t{number - row * p.tile_grid.tiles_per_row} * L::kCols;
+    const int cols = smaller(L::kCols, p.tile_grid.cols - col);
+    const Fragment<L, X> bits(TileRef<X>(p.x, row, col, 1, cols));
     issue_loads(cols);
     float x[L::kValues];
     bits.decode(x);

@@ -17,13 +17,13 @@ KERNEL(count_live, kBlockThreads, PaddingArg) {
   const int64_t end = smaller(first + p.tile_tokens, p.tokens);
   const int32_t tokens = scan_mask(p.mask, first, end);
 
-  int32_t runs = 0;
-  int64_t start = (first + p.run_tokens - 1) / p.run_tokens * p.run_tokens;
-  for (; start < end; start += p.run_tokens) {
-    runs += any_live(p.mask, start, smaller(start + p.run_tokens, p.tokens));
+  int32_t sequences = 0;
+  int64_t start = (first + p.sequence_len - 1) / p.sequence_len * p.sequence_len;
+  for (; start < end; start += p.sequence_len) {
+    sequences += any_live(p.mask, start, smaller(start + p.sequence_len, p.tokens));
   }
   if (lane_index() == 0) {
     p.workspace->live_tokens[tile] = tokens;
-    p.workspace->live_runs[tile] = runs;
+    p.workspace->live_sequences[tile] = sequences;
   }
 }

@@ -20,10 +20,10 @@ DEVICE int32_t scan_mask(const MatrixArg& mask, int64_t first, int64_t end) {
   return sum_over(first, end, [&](int64_t token) { return !is_padding(mask, token); });
 }
 
-// The live tokens of a run: the counts of its whole tiles, and the mask itself on either side.
-DEVICE int32_t live_tokens(const PaddingArg& padding, int32_t run) {
-  const uint32_t first = run * padding.run_tokens, tile = padding.tile_tokens;
-  const uint32_t end = min(first + padding.run_tokens, static_cast<uint32_t>(padding.tokens));
+// The live tokens of a sequence: the counts of its whole tiles, and the mask itself on either side.
+DEVICE int32_t live_tokens(const PaddingArg& padding, int32_t sequence) {
+  const uint32_t first = sequence * padding.sequence_len, tile = padding.tile_tokens;
+  const uint32_t end = min(first + padding.sequence_len, static_cast<uint32_t>(padding.tokens));
   if (!padding.mask.data) return end - first;
   const uint32_t first_tile = (first + tile - 1) / tile, end_tile = end / tile;
   if (first_tile >= end_tile) return scan_mask(padding.mask, first, end);
@@ -32,8 +32,8 @@ DEVICE int32_t live_tokens(const PaddingArg& padding, int32_t run) {
          scan_mask(padding.mask, end_tile * tile, end);
 }
 
-// The runs that have a live token.
-DEVICE int32_t live_runs(const PaddingArg& padding) {
-  if (!padding.mask.data) return padding.runs;
-  return sum_over(0, padding.tiles, [&](int i) { return padding.workspace->live_runs[i]; });
+// The sequences that have a live token.
+DEVICE int32_t live_sequences(const PaddingArg& padding) {
+  if (!padding.mask.data) return padding.sequences;
+  return sum_over(0, padding.tiles, [&](int i) { return padding.workspace->live_sequences[i]; });
 }

@@ -131,7 +131,7 @@ KERNEL(plan_fill, kPlanFillThreads, PlanParams) {
   for (uint32_t row = thread; row < p.capacity; row += threads) {
     int32_t expert = -1;
     if (row < rows) {
-      expert = run_holding(offsets, p.experts, row);
+      expert = find_interval(offsets, p.experts, row);
       if (row - offsets[expert] >= counts[expert]) expert = -1;
     }
     p.row_expert[row] = expert;

@@ -3,14 +3,14 @@
 #include "tile.cuh"
 
 // The slot that thread n of the grid looks after, if any.
-struct Slot {
+struct PlannedSlot {
   uint32_t token;
   uint32_t k;
   int32_t row;
   bool live;
 };
 
-DEVICE Slot slot_of_thread(const PlanArg& plan) {
+DEVICE PlannedSlot slot_of_thread(const PlanArg& plan) {
   const int64_t number = thread_in_grid();
   if (number >= plan.tokens * plan.topk) return {0, 0, -1, false};
   const uint32_t token = static_cast<uint32_t>(number) / plan.topk;
@@ -22,7 +22,7 @@ template <class T>
 DEVICE void slots_to_rows(const SlotsToRowsParams& p) {
   using Bits = typename T::Bits;
   check_rows(p.plan, p.num_rows, p.fault);
-  const Slot slot = slot_of_thread(p.plan);
+  const PlannedSlot slot = slot_of_thread(p.plan);
   if (slot.row >= 0 && slot.row < p.num_rows) {
     *element<Bits>(p.rows, slot.row, 0) = *element<Bits>(p.slots, slot.token, slot.k);
   }
@@ -37,13 +37,13 @@ template <class T>
 DEVICE void rows_to_slots(const RowsToSlotsParams& p) {
   using Bits = typename T::Bits;
   check_rows(p.plan, p.total_rows, p.fault);
-  const Slot slot = slot_of_thread(p.plan);
+  const PlannedSlot slot = slot_of_thread(p.plan);
   if (!slot.live) return;
   Bits* target = element<Bits>(p.slots, slot.token, slot.k);
   if (slot.row < 0 || slot.row >= p.total_rows) {
     if (p.fills_gaps) *target = 0;
   } else if (slot.row >= p.starts[0] && slot.row < p.starts[p.num_pieces]) {
-    const int piece = run_holding(p.starts, p.num_pieces, slot.row);
+    const int piece = find_interval(p.starts, p.num_pieces, slot.row);
     *target = *element<Bits>({p.pieces[piece], p.stride}, slot.row - p.starts[piece], 0);
   }
 }

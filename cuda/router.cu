@@ -8,71 +8,74 @@
 // Lies below every key, that of NaN included.
 constexpr uint32_t kIneligible = 0;
 
-// The best merit below `bound` among `count` experts that lie `step` apart and before `end`, or 0.
-DEVICE Merit best_below(Merit bound, const Row& keys, int first, int count, int step, int end) {
-  Merit best = 0;
+// The best packed score below `bound` among `count` experts that lie `step` apart and before `end`,
+// or 0.
+DEVICE PackedScoreIndex best_below(PackedScoreIndex bound, const SharedScores& keys, int first,
+                                   int count, int step, int end) {
+  PackedScoreIndex best = 0;
   for (int i = 0, e = first; i < count; ++i, e += step) {
-    const Merit merit = e < end ? merit_of(keys[e].key, e) : 0;
-    if (merit < bound && merit > best) best = merit;
+    const PackedScoreIndex packed = e < end ? pack_score_index(keys[e].key, e) : 0;
+    if (packed < bound && packed > best) best = packed;
   }
   return best;
 }
 
-// The sum of the `terms` best keys of a team, each of whose lanes has `count` experts from `first`
-// on, as far as they lie before `end`.
-DEVICE float rate_group(const Row& keys, int terms, int team, int first, int count, int end) {
-  float rating = 0.0f;
-  if (terms <= 2) {
+// The sum of the `rated_by` best keys of a subwarp, each of whose lanes has `count` experts from
+// `first` on, as far as they lie before `end`.
+DEVICE float score_group(const SharedScores& keys, int rated_by, int subwarp, int first, int count,
+                         int end) {
+  float group_score = 0.0f;
+  if (rated_by <= 2) {
     // One pass finds both, and it does not matter whose they are.
     uint32_t best = 0, second = 0;
     const auto offer = [&](uint32_t key) {
       second = max(second, min(best, key)), best = max(best, key);
     };
     for (int i = 0; i < count; ++i) offer(first + i < end ? keys[first + i].key : 0);
-    for (int step = team / 2; step > 0; step /= 2) {
+    for (int step = subwarp / 2; step > 0; step /= 2) {
       second = max(second, __shfl_xor_sync(kAllLanes, second, step));
       offer(__shfl_xor_sync(kAllLanes, best, step));
     }
-    rating += value_of(best);
-    return terms == 2 ? rating + value_of(second) : rating;
+    group_score += value_of(best);
+    return rated_by == 2 ? group_score + value_of(second) : group_score;
   }
-  Merit best = ~Merit{0};
-  for (int n = 0; n < terms; ++n) {
+  PackedScoreIndex best = ~PackedScoreIndex{0};
+  for (int n = 0; n < rated_by; ++n) {
     best = best_below(best, keys, first, count, 1, end);
-    for (int step = team / 2; step > 0; step /= 2) {
+    for (int step = subwarp / 2; step > 0; step /= 2) {
       best = max(best, __shfl_xor_sync(kAllLanes, best, step));
     }
-    rating += value_of(key_in(best));
+    group_score += value_of(key_in(best));
   }
-  return rating;
+  return group_score;
 }
 
-// Makes the experts of all but the best groups ineligible. Teams of lanes take a group each, and
-// every member a run of its experts. Shared memory: one word per group after the keys.
-DEVICE void keep_best_groups(const GroupsArg& groups, const Row& keys) {
-  const int team = 1 << groups.log2_team, member = lane_index() & (team - 1);
-  const int share = (groups.size + team - 1) >> groups.log2_team;
+// Makes the experts of all but the best groups ineligible. A subwarp takes a group, and each of its
+// lanes a range of the group's experts. Shared memory: one word per group after the keys.
+DEVICE void keep_best_groups(const ExpertGroupsArg& groups, const SharedScores& keys) {
+  const int subwarp = 1 << groups.log2_subwarp, sublane = lane_index() & (subwarp - 1);
+  const int share = (groups.size + subwarp - 1) >> groups.log2_subwarp;
   const auto for_each_group = [&](auto visit) {
     __syncwarp();
-    for (int base = 0; base < groups.count; base += kWarpSize >> groups.log2_team) {
-      const int group = base + (lane_index() >> groups.log2_team);
-      const int first = group * groups.size + member * share;
+    for (int base = 0; base < groups.count; base += kWarpSize >> groups.log2_subwarp) {
+      const int group = base + (lane_index() >> groups.log2_subwarp);
+      const int first = group * groups.size + sublane * share;
       visit(group, first, min(first + share, min(group + 1, groups.count) * groups.size));
     }
   };
-  Row::Cell* ratings = keys.end();
+  SharedScores::Cell* group_scores = keys.end();
 
   for_each_group([&](int group, int first, int end) {
-    const float rating = rate_group(keys, groups.rated_by, team, first, share, end);
-    if (member == 0 && group < groups.count) ratings[group].key = key_of(rating);
+    const float group_score = score_group(keys, groups.rated_by, subwarp, first, share, end);
+    if (sublane == 0 && group < groups.count) group_scores[group].key = key_of(group_score);
   });
 
   for_each_group([&](int group, int first, int end) {
     if (first >= end) return;
-    const Merit own = merit_of(ratings[group].key, group);
+    const PackedScoreIndex own = pack_score_index(group_scores[group].key, group);
     int better = 0;
     for (int other = 0; other < groups.count; ++other) {
-      better += merit_of(ratings[other].key, other) > own;
+      better += pack_score_index(group_scores[other].key, other) > own;
     }
     if (better < groups.kept) return;
     for (int i = 0; i < share; ++i) {
@@ -83,19 +86,20 @@ DEVICE void keep_best_groups(const GroupsArg& groups, const Row& keys) {
 
 // Gives lane k the expert of the k-th best key. Each lane offers the best of its own experts, and
 // after a round the whole warp looks for the next offer of the lane that won.
-DEVICE int select_in_rounds(const Row& keys, int topk) {
+DEVICE int select_in_rounds(const SharedScores& keys, int topk) {
   const int lane = lane_index();
-  const auto best_from = [&](Merit bound, int first, int step) {
+  const auto best_from = [&](PackedScoreIndex bound, int first, int step) {
     return best_below(bound, keys, first, (keys.experts + step - 1) / step, step, keys.experts);
   };
   __syncwarp();
-  Merit offer = best_from(~Merit{0}, lane, kWarpSize);
+  PackedScoreIndex offer = best_from(~PackedScoreIndex{0}, lane, kWarpSize);
   int chosen = 0;
 #pragma unroll 1
   for (int k = 0; k < topk; ++k) {
-    const Merit best = warp_best(offer);
+    const PackedScoreIndex best = warp_best(offer);
     const int winner = index_in(best) % kWarpSize;
-    const Merit next = warp_best(best_from(best, winner + lane * kWarpSize, kWarpSize * kWarpSize));
+    const PackedScoreIndex next =
+        warp_best(best_from(best, winner + lane * kWarpSize, kWarpSize * kWarpSize));
     if (lane == winner) offer = next;
     if (lane == k) chosen = index_in(best);
   }
@@ -105,13 +109,13 @@ DEVICE int select_in_rounds(const Row& keys, int topk) {
 // The same, and sooner if the sizes are constants. K lanes have a key that reaches the K-th best of
 // the lanes' best keys, so no lesser key is chosen. Unless many are equal, few are left, and each
 // gets a lane that finds its rank.
-DEVICE int select_from_shortlist(const Row& keys, int topk) {
-  struct Shortlist {
-    Merit merits[kWarpSize];
+DEVICE int select_from_candidates(const SharedScores& keys, int topk) {
+  struct Candidates {
+    PackedScoreIndex packed_scores[kWarpSize];
     int by_rank[kWarpSize];
   };
-  __shared__ Shortlist lists[kBlockWarps];
-  Shortlist& list = lists[warp_in_block()];
+  __shared__ Candidates lists[kBlockWarps];
+  Candidates& list = lists[warp_in_block()];
   const auto key_at = [&](int e) { return keys[e].key; };
   __syncwarp();
 
@@ -127,21 +131,21 @@ DEVICE int select_from_shortlist(const Row& keys, int topk) {
   keys.for_each(key_at, [&](int, uint32_t key) { own += key >= least; });
   const int through = inclusive_sum(own), listed = __shfl_sync(kAllLanes, through, kWarpSize - 1);
   if (listed > kWarpSize) return select_in_rounds(keys, topk);
-  Merit* next = list.merits + through - own;
+  PackedScoreIndex* next = list.packed_scores + through - own;
   keys.for_each(key_at, [&](int e, uint32_t key) {
-    if (key >= least) *next++ = merit_of(key, e);
+    if (key >= least) *next++ = pack_score_index(key, e);
   });
-  if (lane_index() >= listed) list.merits[lane_index()] = 0;
+  if (lane_index() >= listed) list.packed_scores[lane_index()] = 0;
   __syncwarp();
 
-  const Merit merit = list.merits[lane_index()];
+  const PackedScoreIndex packed = list.packed_scores[lane_index()];
   int rank = 0;
 #pragma unroll 1
   for (int first = 0; first < listed; first += 4) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rank += list.merits[first + i] > merit;
+    for (int i = 0; i < 4; ++i) rank += list.packed_scores[first + i] > packed;
   }
-  if (lane_index() < listed) list.by_rank[rank] = index_in(merit);
+  if (lane_index() < listed) list.by_rank[rank] = index_in(packed);
   __syncwarp();
   return lane_index() < topk ? list.by_rank[lane_index()] : 0;
 }
@@ -155,7 +159,7 @@ DEVICE float sum_of_slots(float value, int topk) {
 
 template <bool kConstantSizes = true>
 DEVICE void route(const RouterParams& p, uint32_t score, int experts, int topk,
-                  const GroupsArg& groups) {
+                  const ExpertGroupsArg& groups) {
   const RouterInput& in = p.input;
   const int64_t token = thread_in_grid() / kWarpSize;
   if (token >= in.tokens) return;
@@ -164,12 +168,12 @@ DEVICE void route(const RouterParams& p, uint32_t score, int experts, int topk,
 
   if (!is_padding(in.padding, token)) {
     const float* logits = element<float>(in.logits, token, 0);
-    const Row row(experts, in.warp_words);
+    const SharedScores row(experts, in.warp_words);
     const Scorer scorer = load_scores(score, logits, row);
     row.for_each([&](int e) { return p.bias.data ? __ldg(element<float>(p.bias, e, 0)) : 0.0f; },
                  [&](int e, float bias) { row[e].key = key_of(row[e].value + bias); });
     if (groups.count > 0) keep_best_groups(groups, row);
-    expert = kConstantSizes ? select_from_shortlist(row, topk) : select_in_rounds(row, topk);
+    expert = kConstantSizes ? select_from_candidates(row, topk) : select_in_rounds(row, topk);
 
     // The weights come from the scores, never from the keys.
     weight = scorer.score(__ldg(logits + expert));
@@ -187,7 +191,7 @@ DEVICE void route(const RouterParams& p, uint32_t score, int experts, int topk,
 KERNEL(router, kBlockThreads, RouterParams) {
   const uint32_t score = p.input.score;
   const int experts = p.input.experts, topk = p.input.topk;
-  const GroupsArg& groups = p.groups;
+  const ExpertGroupsArg& groups = p.groups;
   if (topk == 8 && experts == 256 && score == kScoreSigmoid && groups.count == 8 &&
       groups.rated_by == 2) {
     route(p, kScoreSigmoid, 256, 8, {8, 32, groups.kept, 2, 2});
@@ -217,7 +221,7 @@ KERNEL(router_bwd, kBlockThreads, RouterBwdParams) {
   if (padding) return;
 
   const int64_t id = lane < in.topk ? load_index(p.ids.index, token, lane) : -1;
-  const Row row(in.experts, in.warp_words);
+  const SharedScores row(in.experts, in.warp_words);
   const Scorer scorer = coupled ? load_scores(kScoreSoftmax, logits, row) : Scorer{in.score};
   const int expert = check_id(id, token, lane, in.experts, p.ids.fault).expert;
   const bool chosen = expert >= 0;
@@ -235,5 +239,5 @@ KERNEL(router_bwd, kBlockThreads, RouterBwdParams) {
     dscore -= mean;
   }
   __syncwarp();
-  if (chosen) dlogits[expert] = dscore * scorer.slope(logit, score);
+  if (chosen) dlogits[expert] = dscore * scorer.derivative(logit, score);
 }

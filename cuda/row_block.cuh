@@ -1,20 +1,20 @@
-// A thread block that shares one row among its warps, a strip at a time, and sums along it.
+// A thread block that shares one row among its warps, a tile at a time, and sums along it.
 //
-// The host gives the block a warp for each strip, up to kRowThreads. So the order of a sum follows
+// The host gives the block a warp for each tile, up to kRowThreads. So the order of a sum follows
 // from the length of the row and the kernel's types alone.
 #pragma once
 
 #include "warp.cuh"
 
-// Calls `visit` with each of this warp's strips of a row of `cols` columns.
+// Calls `visit` with each of this warp's tiles of a row of `cols` columns.
 template <int kCols, class Visit>
-DEVICE void for_each_own_strip(int64_t row, int64_t cols, Visit visit) {
+DEVICE void for_each_warp_tile(int64_t row, int64_t cols, Visit visit) {
   // The shuffle tells the compiler that a warp's lanes go round together. Otherwise it guards each
   // shuffle in the loop, and copies the code behind it for warps that have diverged.
   const int warp = __shfl_sync(kAllLanes, warp_in_block(), 0);
 #pragma unroll 1
   for (int64_t col = warp * kCols; col < cols; col += warps_of_block() * kCols) {
-    visit(Strip{row, col, 1, static_cast<int>(smaller(kCols, cols - col)), true});
+    visit(WarpTile{row, col, 1, static_cast<int>(smaller(kCols, cols - col)), true});
   }
 }
 

@@ -98,22 +98,22 @@ DEVICE float largest_of_lanes(float value, int lanes = kMostLanes) {
   return value;
 }
 
-// The blocks along the rows of a warp's tile. A group of lanes shares one block per run, and the
-// group's lane j looks after the scale of run j. So a tile's scales cost each lane one choice,
+// The blocks along the rows of a warp's tile. A group of lanes shares one block per vector, and the
+// group's lane j looks after the scale of vector j. So a tile's scales cost each lane one choice,
 // and the warp one request.
 template <class L>
 class RowBlocks {
  public:
-  static_assert(L::kRuns * L::kRun <= kNarrowBlock, "a group needs a lane for each run");
+  static_assert(L::kVecs * L::kVecSize <= kNarrowBlock, "a group needs a lane for each vector");
 
-  DEVICE RowBlocks(const ScalesArg& scales, const Strip& strip)
+  DEVICE RowBlocks(const ScalesArg& scales, const WarpTile& tile)
       : scales_(scales),
-        lanes_((1u << scales.log2_block_cols) / L::kRun),
-        run_(lane_index() & (lanes_ - 1)) {
-    const uint32_t number = L::number(run_, lane_index() - run_);
+        lanes_((1u << scales.log2_block_cols) / L::kVecSize),
+        vec_(lane_index() & (lanes_ - 1)) {
+    const uint32_t number = L::number(vec_, lane_index() - vec_);
     row_ = number / L::kCols;
-    col_ = strip.col + number % L::kCols;
-    has_scale_ = row_ < strip.rows && number % L::kCols < strip.cols;
+    col_ = tile.col + number % L::kCols;
+    has_scale_ = row_ < tile.rows && number % L::kCols < tile.cols;
   }
 
   // `row` is where the tile's first row lies in the matrix.
@@ -125,26 +125,26 @@ class RowBlocks {
     if (has_scale_) ScaleRef(scales_, row + row_, col_).store(scale);
   }
 
-  // Multiplies each run by the factor of the lane that looks after it.
+  // Multiplies each vector by the factor of the lane that looks after it.
   DEVICE void multiply(float (&values)[L::kValues], float own_factor) const {
 #pragma unroll
-    for (int run = 0; run < L::kRuns; ++run) {
-      const float factor = __shfl_sync(kAllLanes, own_factor, lane_index() - run_ + run);
+    for (int vec = 0; vec < L::kVecs; ++vec) {
+      const float factor = __shfl_sync(kAllLanes, own_factor, lane_index() - vec_ + vec);
 #pragma unroll
-      for (int i = 0; i < L::kRun; ++i) values[run * L::kRun + i] *= factor;
+      for (int i = 0; i < L::kVecSize; ++i) values[vec * L::kVecSize + i] *= factor;
     }
   }
 
   // Scales the values to the range of the codes, and gives the scale that this lane stores.
   template <class Source, class Code>
   DEVICE float fit(float (&values)[L::kValues]) const {
-    float largest[L::kRuns];
+    float largest[L::kVecs];
 #pragma unroll
-    for (int run = 0; run < L::kRuns; ++run)
-      largest[run] = largest_magnitude<L::kRun>(values + run * L::kRun);
-    // In each step a lane hands half of its runs to a partner, until only its own is left.
+    for (int vec = 0; vec < L::kVecs; ++vec)
+      largest[vec] = largest_magnitude<L::kVecSize>(values + vec * L::kVecSize);
+    // In each step a lane hands half of its vectors to a partner, until only its own is left.
 #pragma unroll
-    for (int step = L::kRuns / 2; step > 0; step /= 2) {
+    for (int step = L::kVecs / 2; step > 0; step /= 2) {
       const bool upper = lane_index() & step;
 #pragma unroll
       for (int i = 0; i < step; ++i) {
@@ -153,7 +153,7 @@ class RowBlocks {
         largest[i] = larger_magnitude(upper ? high : low, received);
       }
     }
-    const float own = largest_of_lanes<kQuantBlock / L::kRun, L::kRuns>(largest[0], lanes_);
+    const float own = largest_of_lanes<kQuantBlock / L::kVecSize, L::kVecs>(largest[0], lanes_);
     const Scale scale = choose_scale<Source>(own, Code::kLargest, scales_);
     multiply(values, scale.multiplier);
     return scale.stored;
@@ -162,7 +162,7 @@ class RowBlocks {
  private:
   const ScalesArg& scales_;
   int lanes_;
-  int run_;
+  int vec_;
   int row_;
   int64_t col_;
   bool has_scale_;
@@ -171,15 +171,15 @@ class RowBlocks {
 // The tile of the kernels for blocks along rows. Being four rows high, its scales fill at least a
 // quarter of each sector in every layout.
 template <class A, class B, bool kWide>
-using BandLayout = Layout<A, B, kWide, kBandCols, kBandRows>;
+using RowQuantLayout = TileLayout<A, B, kWide, kRowQuantTileCols, kRowQuantTileRows>;
 
 // Quantises a warp's tile in blocks along its rows, and writes the codes and the scales.
 template <class L, class Source, class Code>
-DEVICE void store_quantized(float (&values)[L::kValues], const Strip& strip,
+DEVICE void store_quantized(float (&values)[L::kValues], const WarpTile& tile,
                             const QuantizedArg& out) {
-  const RowBlocks<L> blocks(out.scales, strip);
-  blocks.store(strip.row, blocks.template fit<Source, Code>(values));
-  store_tile<L>(Tile<Code>(out.codes, strip.row, strip), values);
+  const RowBlocks<L> blocks(out.scales, tile);
+  blocks.store(tile.row, blocks.template fit<Source, Code>(values));
+  store_tile<L>(TileRef<Code>(out.codes, tile.row, tile), values);
 }
 
 // Defines `TILE_KERNELS` from f32 and from bf16 to each FP8 type.

@@ -37,42 +37,42 @@ DEVICE float log1p_unit(float x) {
   return twice_s + twice_s * series;
 }
 
-// Turns a logit into its score. Only the softmax has a `top` and a `total`.
+// Turns a logit into its score. Only the softmax has a `max_logit` and a `sum_exp`.
 struct Scorer {
   uint32_t kind;
-  float top, total;
+  float max_logit, sum_exp;
 
   DEVICE float score(float logit) const {
-    if (kind == kScoreSoftmax) return exp_nonpositive(logit - top) / total;
-    const float power = exp_nonpositive(-fabsf(logit));
-    return kind == kScoreSigmoid ? sigmoid(logit, power)
-                                 : sqrtf(fmaxf(logit, 0.0f) + log1p_unit(power));
+    if (kind == kScoreSoftmax) return exp_nonpositive(logit - max_logit) / sum_exp;
+    const float exponential = exp_nonpositive(-fabsf(logit));
+    return kind == kScoreSigmoid ? sigmoid(logit, exponential)
+                                 : sqrtf(fmaxf(logit, 0.0f) + log1p_unit(exponential));
   }
 
   // The derivative of a score by its own logit, with the softmax's total held fixed.
-  DEVICE float slope(float logit, float score) const {
+  DEVICE float derivative(float logit, float score) const {
     if (kind == kScoreSoftmax) return score;
-    const float power = exp_nonpositive(-fabsf(logit));
-    if (kind == kScoreSigmoid) return power / ((1.0f + power) * (1.0f + power));
-    return score == 0.0f ? 0.0f : sigmoid(logit, power) / (2.0f * score);
+    const float exponential = exp_nonpositive(-fabsf(logit));
+    if (kind == kScoreSigmoid) return exponential / ((1.0f + exponential) * (1.0f + exponential));
+    return score == 0.0f ? 0.0f : sigmoid(logit, exponential) / (2.0f * score);
   }
 
   // Of a softmax. The total is at least 1, and is split into 2^n and a factor below 2.
   DEVICE float log_sum_exp() const {
-    const int n = static_cast<int>(__float_as_uint(total) >> 23) - 127;
-    const float factor = total * __uint_as_float(static_cast<uint32_t>(127 - n) << 23);
-    return top + (n * 0.693147182f + log1p_unit(factor - 1.0f));
+    const int n = static_cast<int>(__float_as_uint(sum_exp) >> 23) - 127;
+    const float factor = sum_exp * __uint_as_float(static_cast<uint32_t>(127 - n) << 23);
+    return max_logit + (n * 0.693147182f + log1p_unit(factor - 1.0f));
   }
 
-  // `power` is e^-|logit|.
-  static DEVICE float sigmoid(float logit, float power) {
-    return (logit >= 0.0f ? 1.0f : power) / (1.0f + power);
+  // `exponential` is e^-|logit|.
+  static DEVICE float sigmoid(float logit, float exponential) {
+    return (logit >= 0.0f ? 1.0f : exponential) / (1.0f + exponential);
   }
 };
 
 // One word for each expert, in a warp's own shared memory. A gap after every 32 keeps the experts
-// of one lane in different banks, and so too runs of experts that lanes read side by side.
-struct Row {
+// of one lane in different banks, and so too ranges of experts that lanes read side by side.
+struct SharedScores {
   union Cell {
     float value;
     uint32_t key;
@@ -80,7 +80,7 @@ struct Row {
   Cell* cells;
   int experts;
 
-  DEVICE Row(int experts, int warp_words) : experts(experts) {
+  DEVICE SharedScores(int experts, int warp_words) : experts(experts) {
     extern __shared__ Cell block_cells[];
     cells = block_cells + warp_in_block() * warp_words;
   }
@@ -115,21 +115,23 @@ struct Row {
   }
 };
 
-// Leaves e^(logit - top) in `row`.
-DEVICE Scorer load_powers(const float* logits, const Row& row) {
-  float top = -INFINITY, total = 0.0f;
-  row.for_each([&](int e) { return __ldg(logits + e); },
-               [&](int e, float logit) { row[e].value = logit, top = fmaxf(top, logit); });
-  top = value_of(__reduce_max_sync(kAllLanes, key_of(top)));
-  row.for_each([&](int e, float logit) { total += row[e].value = exp_nonpositive(logit - top); });
-  return {kScoreSoftmax, top, warp_sum(total)};
+// Leaves e^(logit - max_logit) in `row`.
+DEVICE Scorer load_exps(const float* logits, const SharedScores& row) {
+  float max_logit = -INFINITY, sum_exp = 0.0f;
+  row.for_each(
+      [&](int e) { return __ldg(logits + e); },
+      [&](int e, float logit) { row[e].value = logit, max_logit = fmaxf(max_logit, logit); });
+  max_logit = value_of(__reduce_max_sync(kAllLanes, key_of(max_logit)));
+  row.for_each(
+      [&](int e, float logit) { sum_exp += row[e].value = exp_nonpositive(logit - max_logit); });
+  return {kScoreSoftmax, max_logit, warp_sum(sum_exp)};
 }
 
 // Leaves the scores in `row`.
-DEVICE Scorer load_scores(uint32_t kind, const float* logits, const Row& row) {
+DEVICE Scorer load_scores(uint32_t kind, const float* logits, const SharedScores& row) {
   if (kind == kScoreSoftmax) {
-    const Scorer scorer = load_powers(logits, row);
-    row.for_each([&](int e, float power) { row[e].value = power / scorer.total; });
+    const Scorer scorer = load_exps(logits, row);
+    row.for_each([&](int e, float exponential) { row[e].value = exponential / scorer.sum_exp; });
     return scorer;
   }
   const Scorer scorer{kind};

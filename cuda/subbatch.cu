@@ -3,27 +3,27 @@
 #include "abi/subbatch.h"
 #include "tile.cuh"
 
-// The columns of `strip` in the list's row `row`.
+// The columns of `tile` in the list's row `row`.
 template <class T>
-DEVICE Tile<T> chunk_tile(const ChunkList& list, uint32_t row, const Strip& strip) {
+DEVICE TileRef<T> chunk_tile(const ChunkList& list, uint32_t row, const WarpTile& tile) {
   const uint32_t chunk = row / list.chunk_rows;
-  return Tile<T>({list.chunks[chunk], list.stride}, row - chunk * list.chunk_rows, strip);
+  return TileRef<T>({list.chunks[chunk], list.stride}, row - chunk * list.chunk_rows, tile);
 }
 
-// A warp adds a strip of y to its token's row. Tokens are distinct, so no atomics are needed.
+// A warp adds a tile of y to its token's row. Tokens are distinct, so no atomics are needed.
 // Bound by memory: 10 bytes an element for bf16 into f32.
 template <class Y, class Acc, bool kWide>
 DEVICE void zip_add(const ZipAddParams& p) {
-  using L = Layout<Y, Acc, kWide, kStripCols>;
-  const Strip strip = strip_of_warp<L::kCols>(p.sweep);
-  if (!strip.live) return;
-  const int64_t row = window_token(p.window, strip.row) - p.acc.first_row;
+  using L = TileLayout<Y, Acc, kWide, kWarpTileCols>;
+  const WarpTile tile = tile_of_warp<L::kCols>(p.tile_grid);
+  if (!tile.valid) return;
+  const int64_t row = window_token(p.window, tile.row) - p.acc.first_row;
   if (row < 0 || row >= p.acc.rows) return;  // no token, or one for another launch
 
-  const Tile<Acc> acc = chunk_tile<Acc>(p.acc, row, strip);
-  const Fragment<L, Y> y_bits(Tile<Y>(p.y, strip.row, strip));
+  const TileRef<Acc> acc = chunk_tile<Acc>(p.acc, row, tile);
+  const Fragment<L, Y> y_bits(TileRef<Y>(p.y, tile.row, tile));
   const Fragment<L, Acc> acc_bits(acc);
-  issue_loads(strip.cols);
+  issue_loads(tile.cols);
   float sum[L::kValues], y[L::kValues];
   y_bits.decode(y);
   acc_bits.decode(sum);
@@ -32,15 +32,15 @@ DEVICE void zip_add(const ZipAddParams& p) {
   store_tile<L>(acc, sum);
 }
 
-// A warp converts a strip. Bound by memory: 6 bytes an element from f32 to bf16.
+// A warp converts a tile. Bound by memory: 6 bytes an element from f32 to bf16.
 template <class X, class Out, bool kWide>
 DEVICE void merge_cast(const MergeCastParams& p) {
-  using L = Layout<X, Out, kWide, kStripCols>;
-  const Strip strip = strip_of_warp<L::kCols>(p.sweep);
-  if (!strip.live) return;
+  using L = TileLayout<X, Out, kWide, kWarpTileCols>;
+  const WarpTile tile = tile_of_warp<L::kCols>(p.tile_grid);
+  if (!tile.valid) return;
   float values[L::kValues];
-  load_tile<L>(chunk_tile<X>(p.source, strip.row, strip), values);
-  store_tile<L>(Tile<Out>(p.out, p.source.first_row + strip.row, strip), values);
+  load_tile<L>(chunk_tile<X>(p.source, tile.row, tile), values);
+  store_tile<L>(TileRef<Out>(p.out, p.source.first_row + tile.row, tile), values);
 }
 
 FLOAT_PAIR_KERNELS(zip_add, ZipAddParams)

@@ -1,4 +1,4 @@
-// The gradients of SwiGLU. A block takes a row and a warp a strip of it at a time: three loads and
+// The gradients of SwiGLU. A block takes a row and a warp a tile of it at a time: three loads and
 // up to three stores, 12 bytes an element in bf16. Bound by memory.
 //
 // A lane stores only to places that it has loaded itself, so the outputs may lie over the inputs.
@@ -9,16 +9,16 @@
 
 template <class T, class, bool kWide>
 DEVICE void swiglu_bwd(const SwigluBwdParams& p) {
-  using L = Layout<T, T, kWide, kSwigluStripCols>;
+  using L = TileLayout<T, T, kWide, kSwigluTileCols>;
   const int64_t row = blockIdx.x;
-  if (row >= live_rows(p.sweep)) return;
+  if (row >= live_rows(p.tile_grid)) return;
 
   const float weight = p.weights.data ? __ldg(element<float>(p.weights, row, 0)) : 1.0f;
   float dweight = 0.0f;
-  for_each_own_strip<L::kCols>(row, p.sweep.cols, [&](const Strip& strip) {
-    const Fragment<L, T> gate_bits(Tile<T>(p.gate, row, strip));
-    const Fragment<L, T> up_bits(Tile<T>(p.up, row, strip));
-    const Fragment<L, T> dy_bits(Tile<T>(p.dy, row, strip));
+  for_each_warp_tile<L::kCols>(row, p.tile_grid.cols, [&](const WarpTile& tile) {
+    const Fragment<L, T> gate_bits(TileRef<T>(p.gate, row, tile));
+    const Fragment<L, T> up_bits(TileRef<T>(p.up, row, tile));
+    const Fragment<L, T> dy_bits(TileRef<T>(p.dy, row, tile));
     float gate[L::kValues], up[L::kValues], dy[L::kValues];
     gate_bits.decode(gate);
     up_bits.decode(up);
@@ -33,9 +33,9 @@ DEVICE void swiglu_bwd(const SwigluBwdParams& p) {
       y[i] = grads.unweighted * weight;
       dweight = fmaf(dy[i], grads.unweighted, dweight);
     }
-    store_tile<L>(Tile<T>(p.dgate, row, strip), dgate);
-    store_tile<L>(Tile<T>(p.dup, row, strip), dup);
-    if (p.y.data) store_tile<L>(Tile<T>(p.y, row, strip), y);
+    store_tile<L>(TileRef<T>(p.dgate, row, tile), dgate);
+    store_tile<L>(TileRef<T>(p.dup, row, tile), dup);
+    if (p.y.data) store_tile<L>(TileRef<T>(p.y, row, tile), y);
   });
 
   if (!p.dweights.data) return;

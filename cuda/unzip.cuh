@@ -3,26 +3,26 @@
 
 #include "dispatch.cuh"
 
-// For a whole plan, the sweep's first rows are the tokens, each read once and stored in all its
-// rows; each later one clears the padding among 32 rows. For a window, a sweep row is an output
-// row.
+// For a whole plan, the tile grid's first rows are the tokens, each read once and stored in all its
+// rows; each later one clears the padding among 32 rows. For a window, a row of the grid is an
+// output row.
 class Destinations {
  public:
   // Negative if the rows, if any, are padding.
   int32_t token = kNoToken;
 
-  DEVICE Destinations(const UnzipRows& rows, int64_t sweep_row) {
+  DEVICE Destinations(const UnzipRows& rows, int64_t grid_row) {
     if (rows.window.tokens) {
-      token = window_token(rows.window, sweep_row);
-      if (token != kPastWindow && lane_index() == 0) own_row_ = sweep_row;
+      token = window_token(rows.window, grid_row);
+      if (token != kPastWindow && lane_index() == 0) own_row_ = grid_row;
       return;
     }
     check_rows(rows.plan, rows.out_rows, rows.fault);
-    if (sweep_row < rows.plan.tokens) {
-      own_row_ = row_of_own_slot(rows.plan, sweep_row, rows.out_rows);
-      if (__any_sync(kAllLanes, own_row_ >= 0)) token = sweep_row;
+    if (grid_row < rows.plan.tokens) {
+      own_row_ = row_of_own_slot(rows.plan, grid_row, rows.out_rows);
+      if (__any_sync(kAllLanes, own_row_ >= 0)) token = grid_row;
     } else {
-      own_row_ = own_padding_row(rows.plan, sweep_row - rows.plan.tokens, rows.out_rows);
+      own_row_ = own_padding_row(rows.plan, grid_row - rows.plan.tokens, rows.out_rows);
     }
   }
 

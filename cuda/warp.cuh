@@ -33,14 +33,18 @@ DEVICE uint32_t key_of(float value) {
 
 DEVICE float value_of(uint32_t key) { return __uint_as_float(key >> 31 ? key << 1 >> 1 : ~key); }
 
-// A merit orders by key, and of equal keys prefers the lower index. No two are equal.
-using Merit = uint64_t;
+// A score's key above its inverted index, so that one comparison breaks ties by the lower index. No
+// two are equal.
+using PackedScoreIndex = uint64_t;
 
-DEVICE Merit merit_of(uint32_t key, uint32_t index) { return Merit{key} << 32 | ~index; }
-DEVICE uint32_t key_in(Merit merit) { return merit >> 32; }
-DEVICE uint32_t index_in(Merit merit) { return ~static_cast<uint32_t>(merit); }
+DEVICE PackedScoreIndex pack_score_index(uint32_t key, uint32_t index) {
+  return PackedScoreIndex{key} << 32 | ~index;
+}
+DEVICE uint32_t key_in(PackedScoreIndex packed) { return packed >> 32; }
+DEVICE uint32_t index_in(PackedScoreIndex packed) { return ~static_cast<uint32_t>(packed); }
 
-DEVICE Merit warp_best(Merit own) {
+DEVICE PackedScoreIndex warp_best(PackedScoreIndex own) {
   const uint32_t key = __reduce_max_sync(kAllLanes, key_in(own));
-  return merit_of(key, __reduce_min_sync(kAllLanes, key_in(own) == key ? index_in(own) : ~0u));
+  return pack_score_index(key,
+                          __reduce_min_sync(kAllLanes, key_in(own) == key ? index_in(own) : ~0u));
 }

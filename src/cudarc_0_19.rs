@@ -23,9 +23,9 @@
 //! any place will do.
 //!
 //! # What is trusted
-//! Like cudarc's own safe calls, these cannot see when a graph is launched after its memory has been
-//! dropped, when a [`Borrowed`] is forgotten so that other streams do not wait for its work, or when
-//! an implementation of `DevicePtr` gives a wrong address or length.
+//! Like cudarc's own safe calls, these cannot see when a graph is launched after its memory has
+//! been dropped, when a [`Borrowed`] is forgotten so that other streams do not wait for its work,
+//! or when an implementation of `DevicePtr` gives a wrong address or length.
 
 use std::sync::Arc;
 

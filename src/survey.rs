@@ -4,8 +4,9 @@ pub use crate::device::Finding;
 use crate::device::{cpu, cuda};
 use crate::{Error, ErrorKind, Result};
 
-/// Describes this build, the CPU, the CUDA driver, its GPUs and the libraries, as `fused-moe doctor`
-/// does. It loads them to ask for their versions, but makes no CUDA context and does not start MPI.
+/// Describes this build, the CPU, the CUDA driver, its GPUs and the libraries, as
+/// `fused-moe doctor` does. It loads them to ask for their versions, but makes no CUDA context and
+/// does not start MPI.
 ///
 /// ```
 /// for finding in fused_moe::survey() {

@@ -4,13 +4,13 @@
 #include "shared.h"
 
 enum AdamwGeometry {
-  // AdamW holds a strip of four tensors.
-  kAdamwStripCols = 512,
+  // AdamW holds a warp tile of each of four tensors.
+  kAdamwTileCols = 512,
 };
 
 // In each of these, `clip` is what `norm_finish` wrote, or null for a step without it.
 struct AdamwParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg gradient;
   struct MatrixArg master;  // for f32, the weight itself
   struct MatrixArg weight;
@@ -19,7 +19,7 @@ struct AdamwParams {
   const float* powers;
   const float* clip;
   float learning_rate;
-  float kept;  // of a weight, after its decay
+  float decay_factor;  // 1 - learning rate * weight decay
   float beta1;
   float beta2;
   float epsilon;
@@ -36,7 +36,7 @@ struct AdvanceParams {
 };
 
 struct EmaParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg ema;
   struct MatrixArg master;
   const uint32_t* steps;

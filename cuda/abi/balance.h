@@ -9,14 +9,14 @@ struct ClearCountsParams {
   int64_t cols;
 };
 
-// A block takes a tile of tokens. No tile reaches from one run into the next.
+// A block takes a tile of tokens. No tile reaches from one sequence into the next.
 struct CountExpertsParams {
   struct IdsArg ids;
   struct CountsArg counts;
   int32_t tokens;
-  int32_t run_tokens;
+  int32_t sequence_len;
   int32_t tile_tokens;
-  int32_t tiles_per_run;
+  int32_t tiles_per_sequence;
 };
 
 struct UpdateBiasParams {

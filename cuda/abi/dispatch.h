@@ -6,8 +6,8 @@
 enum DispatchGeometry {
   // Accesses per lane of the kernels that copy rows as bits.
   kCopyAccesses = 8,
-  // `zip_bwd` holds two strips and writes a third.
-  kZipBwdStripCols = 512,
+  // `zip_bwd` holds two tiles and writes a third.
+  kZipBwdTileCols = 512,
 };
 
 // Columns and strides of x and out count accesses of the kernel's width.
@@ -30,7 +30,7 @@ struct UnzipScalesParams {
 };
 
 struct ZipParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg y;
   struct MatrixArg weights;  // null for a plain sum
   struct MatrixArg out;

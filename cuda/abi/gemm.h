@@ -1,8 +1,8 @@
 // The parameters of the kernels in gemm_*.cu.
 //
-// Each computes sums[m, n] = sum over k of a(m, k) * b(n, k), tile by tile. In the forward GEMM and
+// Each computes acc[m, n] = sum over k of a(m, k) * b(n, k), tile by tile. In the forward GEMM and
 // in dgrad, the groups divide m, and each has its own b. In wgrad they divide k, and each has its
-// own sums.
+// own output.
 #pragma once
 
 #ifndef __cplusplus
@@ -21,17 +21,17 @@ enum GemmGeometry {
   kStageBytes = (kTileRows + kTileCols) * kBoxRowBytes,
   kStageScaleBytes = (kTileRows + kTileCols) * 4,
   kWgmmaStages = 4,
-  // The threads that hold a tile's sums.
+  // The threads that hold a tile's accumulators.
   kTileThreads = 256,
   kWgmmaThreads = kTileThreads + 128,
   // With room for the barriers and for aligning the boxes.
   kWgmmaSharedBytes = kWgmmaStages * (kStageBytes + kStageScaleBytes) + 2048,
-  // Tensor-core kernels move outputs in runs of this many columns.
-  kRunCols = 8,
+  // Tensor-core kernels move outputs in vectors of this many columns.
+  kVecCols = 8,
   // The columns of a weight that share a scale in shared memory.
   kScaleCols = 32,
   // An f32 is the exact sum of this many bf16.
-  kSplitTerms = 3,
+  kSplitComponents = 3,
 };
 
 enum ValueType {
@@ -48,7 +48,7 @@ enum Major {
   kMajorKBlocks,
 };
 
-enum Epilogue {
+enum EpilogueKind {
   kLinear,
   kActivation,
   kActivationGrad,
@@ -57,15 +57,15 @@ enum Epilogue {
 };
 
 // Group g has counts[g] rows from offsets[g] on, or without counts all up to offsets[g + 1].
-// Without offsets, the rows are cut into `runs` of `run_rows`, for the groups from `first_run` on.
+// Without offsets, `uniform_groups` groups from `first_uniform_group` on have `uniform_rows` each.
 struct GroupsArg {
   const int32_t* offsets;
   const int32_t* counts;
   int32_t groups;
   int32_t rows;
-  int32_t first_run;
-  int32_t runs;
-  int32_t run_rows;
+  int32_t first_uniform_group;
+  int32_t uniform_groups;
+  int32_t uniform_rows;
   struct FaultArg fault;
 };
 
@@ -76,11 +76,11 @@ struct GemmOperand {
   const int32_t* gather;
   int32_t rows;
   int32_t cols;
-  // From one group's weight to the next, and from one term of a split matrix to the next.
+  // From one group's weight to the next, and from one component of a split matrix to the next.
   int32_t group_rows;
-  int32_t term_rows;
-  // The term of each pass, in 4 bits each.
-  uint32_t pass_terms;
+  int32_t component_rows;
+  // The component of each pass, in 4 bits each.
+  uint32_t pass_components;
   uint32_t type;
   uint32_t major;
 };
@@ -113,7 +113,7 @@ struct GemmParams {
   int32_t m;
   int32_t n;
   int32_t k;
-  // The passes along k, one for each product of terms: 1, unless an operand is split.
+  // The passes along k, one for each pair of components: 1, unless an operand is split.
   int32_t passes;
   // Of the mma.sync kernels: 2 or 3.
   int32_t stages;
@@ -136,13 +136,13 @@ struct WgmmaParams {
 struct QuantizeGroupsParams {
   struct GroupsArg groups;
   struct GemmOperand x;
-  struct SquareOutputs outputs;
+  struct BlockTileOutputs outputs;
 };
 
 struct SplitMatrix {
   struct MatrixArg from;
-  // Null, or [kSplitTerms * rows, cols] without gaps.
-  uint16_t* terms;
+  // Null, or [kSplitComponents * rows, cols] without gaps.
+  uint16_t* components;
   // Null, or each row's own number, and -1 if it is all zeros.
   int32_t* nonzero_rows;
   int32_t rows;
@@ -159,9 +159,9 @@ struct WidenRowsParams {
   struct MatrixArg out;
 };
 
-// out[r, c] becomes, or has added to it, the sum of parts[p * rows + r, c] over p.
-struct SumPartsParams {
-  struct MatrixArg parts;
+// out[r, c] becomes, or has added to it, the sum of partials[p * rows + r, c] over p.
+struct SumGemmPartialsParams {
+  struct MatrixArg partials;
   struct MatrixArg out;
   int32_t count;
   int32_t rows;

@@ -15,9 +15,9 @@ struct LossParams {
   int32_t experts;
   uint32_t score;
   float scale;
-  // A part is the run of tokens that one warp takes.
-  int32_t parts;
-  int32_t part_tokens;
+  // Each warp takes consecutive tokens, and makes one partial sum.
+  int32_t partials;
+  int32_t tokens_per_partial;
   // The shared memory of one warp.
   int32_t warp_words;
 };

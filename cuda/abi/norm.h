@@ -4,16 +4,16 @@
 #include "shared.h"
 
 enum NormGeometry {
-  // The most strips that a warp adds up, and the digits of the sum of squares.
-  kNormStrips = 16,
+  // The most tiles that a warp adds up, and the digits of the sum of squares.
+  kNormMaxTiles = 16,
   kNormDigits = 40,
 };
 
 struct NormAddParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg x;
   uint64_t* digits;
-  uint32_t strips;  // of each warp
+  uint32_t tiles_per_warp;
 };
 
 struct NormFinishParams {

@@ -17,7 +17,7 @@ struct PlanParams {
   int32_t alignment;
   uint32_t fixed;  // each expert has `alignment` rows
   int32_t capacity;
-  // A tile is the run of tokens that one warp counts.
+  // A tile is the range of tokens that one warp counts.
   int32_t tiles;
   int32_t tile_tokens;
   int32_t* tile_counts;  // [experts, tiles]

@@ -1,16 +1,16 @@
-// The parameters of the kernels in quantize.cu and quantize_square.cu.
+// The parameters of the kernels in quantize.cu and quantize_block_tile.cu.
 #pragma once
 
 #include "shared.h"
 
 struct QuantizeRowsParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg x;
   struct QuantizedArg out;
 };
 
 struct DequantizeRowsParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct QuantizedArg x;
   struct MatrixArg out;
 };
@@ -23,17 +23,17 @@ struct QuantizeUnzipParams {
 
 // An FP8 input is `x`. Plain inputs have its stride, and are `members`, or, if `member_bytes` is
 // not 0, lie that far apart from the first on.
-struct QuantizeSquaresParams {
+struct QuantizeBlockTilesParams {
   void* members[kListLength];
   int64_t member_bytes;
   struct QuantizedArg x;
-  struct LinesArg x_lines;
-  struct SquareOutputs outputs;
+  struct QuantAxisArg x_axis;
+  struct BlockTileOutputs outputs;
 };
 
-struct DequantizeSquaresParams {
-  struct SquareGrid grid;
+struct DequantizeBlockTilesParams {
+  struct BlockTileGrid grid;
   struct QuantizedArg x;
-  struct LinesArg x_lines;
+  struct QuantAxisArg x_axis;
   struct MatrixArg out;
 };

@@ -17,19 +17,19 @@ struct RouterInput {
   int32_t warp_words;
 };
 
-struct GroupsArg {
+struct ExpertGroupsArg {
   int32_t count;  // 0 if every expert is eligible
   int32_t size;
   int32_t kept;
   int32_t rated_by;
-  // A team is the lanes that rate one group together.
-  int32_t log2_team;
+  // A subwarp is the lanes that score one group together.
+  int32_t log2_subwarp;
 };
 
 struct RouterParams {
   struct RouterInput input;
   struct MatrixArg bias;  // null for none
-  struct GroupsArg groups;
+  struct ExpertGroupsArg groups;
   struct MatrixArg ids;
   struct MatrixArg weights;
 };

@@ -12,10 +12,10 @@ enum Geometry {
   kWarpSize = 32,
   // Block size of every kernel that names no other.
   kBlockThreads = 128,
-  // Kernels in which each warp takes a strip by itself run in blocks of any size up to this.
-  kMostStripThreads = 256,
+  // Kernels in which each warp takes a tile by itself run in blocks of any size up to this.
+  kMaxWarpTileThreads = 256,
   // Elements of one row that one warp handles.
-  kStripCols = 1024,
+  kWarpTileCols = 1024,
   // The most threads of a block that shares one row among its warps.
   kRowThreads = 256,
   // Bytes of the widest access.
@@ -25,12 +25,13 @@ enum Geometry {
   // The shorter kind of block along a row or a column.
   kNarrowBlock = 32,
   // The tile of a warp that quantises blocks along rows.
-  kBandRows = 4,
-  kBandCols = 256,
-  // Scales per row or column that a thread block stages: a square's narrow blocks, or a run's wide.
-  kScaleSlots = 4,
-  // Block size of the kernels that hold one 128x128 block in registers.
-  kSquareThreads = 256,
+  kRowQuantTileRows = 4,
+  kRowQuantTileCols = 256,
+  // Scales per row or column that a thread block stages: the 32-wide blocks of one block tile, or
+  // the 128-wide ones of all its tiles.
+  kStagedScales = 4,
+  // Block size of the kernels that hold a 128x128 block tile in registers.
+  kBlockTileThreads = 256,
   // Buffers of a list that one launch can take.
   kListLength = 256,
   // A token's slots must fit in one warp, and a table per expert in shared memory.
@@ -50,11 +51,11 @@ struct IndexArg {
   uint32_t is_i64;
 };
 
-// A matrix cut into strips of one or a few rows, numbered row by row. Warp n takes strip n.
-struct Sweep {
+// A matrix cut into warp tiles of one or a few rows, numbered row by row. Warp n takes tile n.
+struct TileGrid {
   int64_t rows;
   int64_t cols;
-  uint32_t strips_per_row;
+  uint32_t tiles_per_row;
   // If not null, rows from this one on are left alone.
   const int32_t* row_limit;
 };
@@ -136,38 +137,39 @@ struct QuantizedArg {
 
 // The rows of a plan that a kernel fills: the window's, or all if that has no tokens.
 struct UnzipRows {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   int64_t out_rows;
   struct PlanArg plan;
   struct TokenWindow window;
   struct FaultArg fault;
 };
 
-// Matrices of one shape, cut into runs of squares, one per thread block. `strips_per_row` counts
-// the runs across. A run is one square high or one square wide.
-struct SquareGrid {
-  struct Sweep sweep;
-  uint32_t runs_down;
-  uint32_t run_rows;
-  uint32_t run_cols;
+// Matrices of one shape, cut into 128x128 block tiles. A thread block takes a few in turn, which
+// lie in one row or one column of tiles. `tiles_per_row` counts the thread blocks across.
+struct BlockTileGrid {
+  struct TileGrid tile_grid;
+  uint32_t blocks_down;
+  uint32_t rows_per_block;
+  uint32_t cols_per_block;
 };
 
-// How the blocks of a quantised matrix lie in a square of the input: see lines.cuh.
-struct LinesArg {
-  uint32_t are_rows;
-  uint32_t whole_square;
+// The axis along which a matrix is quantised, in a block tile of the input: see quant_axis.cuh.
+struct QuantAxisArg {
+  uint32_t rowwise;
+  uint32_t is_2d;        // blocks are 128x128
   uint32_t log2_length;  // of a block
-  // Whether a run's scales move together, and not each square's. A line then has 2^log2_slots.
-  uint32_t gathers;
-  uint32_t log2_slots;
+  // Whether the scales of all a thread block's tiles move together, and not each tile's. Either
+  // way, 2^log2_staged scales of each line move at once.
+  uint32_t batches_scales;
+  uint32_t log2_staged;
   // Whether memory holds those side by side, and not the scales of neighbouring lines.
-  uint32_t slots_first;
+  uint32_t line_major;
 };
 
-struct SquareOutputs {
-  struct SquareGrid grid;
-  struct QuantizedArg forms[2];  // as it is, and transposed; null codes for none
-  struct LinesArg lines[2];
+struct BlockTileOutputs {
+  struct BlockTileGrid grid;
+  struct QuantizedArg matrices[2];  // as it is, and transposed; null codes for none
+  struct QuantAxisArg axes[2];
   const int32_t* group_offsets;  // null unless the transposed form is grouped
   int32_t groups;
   uint32_t is_e5m2;
@@ -190,32 +192,33 @@ struct IdsArg {
 
 enum WorkspaceSizes {
   kPaddingTiles = 1024,
-  kLossParts = 4096,
+  kLossPartials = 4096,
 };
 
 // What the launches of one op hand to one another. Each context has one.
 struct Workspace {
-  // Of each tile of tokens: those that are not padding, and the runs that begin there and have any.
+  // Of each tile of tokens: those that are not padding, and the sequences that begin there and have
+  // any.
   int32_t live_tokens[kPaddingTiles];
-  int32_t live_runs[kPaddingTiles];
-  float loss_parts[kLossParts];
+  int32_t live_sequences[kPaddingTiles];
+  float loss_partials[kLossPartials];
 };
 
-// Tokens in runs of `run_tokens`, of which some may be padding.
+// Tokens in sequences of `sequence_len`, of which some may be padding.
 struct PaddingArg {
   struct MatrixArg mask;  // null for none
   struct Workspace* workspace;
   int32_t tokens;
-  int32_t run_tokens;
-  int32_t runs;
+  int32_t sequence_len;
+  int32_t sequences;
   int32_t tile_tokens;
   int32_t tiles;
 };
 
-// Expert e's count in run r is element r * run_stride + e * expert_stride.
+// Expert e's count in sequence s is element s * sequence_stride + e * expert_stride.
 struct CountsArg {
   void* data;
-  int64_t run_stride;
+  int64_t sequence_stride;
   int64_t expert_stride;
   uint32_t is_i64;
 };

@@ -14,14 +14,14 @@ struct ChunkList {
 
 struct ZipAddParams {
   struct ChunkList acc;
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg y;
   struct TokenWindow window;
 };
 
 struct MergeCastParams {
   struct ChunkList source;
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg out;
 };
 

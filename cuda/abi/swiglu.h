@@ -4,8 +4,8 @@
 #include "shared.h"
 
 enum SwigluGeometry {
-  // SwiGLU reads two strips at once, so its strips are half as long.
-  kSwigluStripCols = 512,
+  // SwiGLU reads two warp tiles at once, so its tiles are half as long.
+  kSwigluTileCols = 512,
 };
 
 struct SwigluInputs {
@@ -16,19 +16,19 @@ struct SwigluInputs {
 };
 
 struct SwigluParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct SwigluInputs x;
   struct QuantizedArg out;  // without scales for f32 and bf16
 };
 
-struct SwigluSquaresParams {
+struct SwigluBlockTilesParams {
   struct SwigluInputs x;
-  struct SquareOutputs outputs;
+  struct BlockTileOutputs outputs;
 };
 
 // Block n takes row n. Each output may be the same memory as its input: gate, up, and dy for y.
 struct SwigluBwdParams {
-  struct Sweep sweep;
+  struct TileGrid tile_grid;
   struct MatrixArg gate;
   struct MatrixArg up;
   struct MatrixArg dy;

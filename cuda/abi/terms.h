@@ -3,9 +3,9 @@
 
 #include "shared.h"
 
-struct SumTermsParams {
-  struct Sweep sweep;  // of the first row
-  struct MatrixArg terms;
+struct SumPartialsParams {
+  struct TileGrid tile_grid;  // of the first row
+  struct MatrixArg partials;
   int64_t count;
   float divisor;
 };

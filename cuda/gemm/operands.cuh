@@ -12,33 +12,34 @@ struct Extent {
 
 DEVICE Extent rows_from(const GemmTile& tile, int row) { return {tile.m + row, tile.m_end}; }
 
-DEVICE Extent cols_from(const GemmParams& p, Epilogue epilogue, const GemmTile& tile, int col) {
+DEVICE Extent cols_from(const GemmParams& p, EpilogueKind epilogue, const GemmTile& tile, int col) {
   if (epilogue == kActivation && col >= kHalfCols) return {p.n + tile.n + col - kHalfCols, 2 * p.n};
   return {tile.n + col, p.n};
 }
 
-// One step along k. Each pass goes along all of k, the one of the smallest terms first: tensor
+// One step along k. Each pass goes along all of k, the one of the smallest components first: tensor
 // cores cut bits off a sum whenever they add to it, which costs little while it is small.
-struct Step {
+struct KStep {
   int32_t k;
   int32_t pass;
 
-  DEVICE Step(const GemmParams& p, const GemmTile& tile, int number, int depth) {
-    pass = p.passes == 1 ? 0 : number / tile.steps(depth);
-    k = tile.k + (number - pass * tile.steps(depth)) * depth;
+  DEVICE KStep(const GemmParams& p, const GemmTile& tile, int number, int tile_k) {
+    pass = p.passes == 1 ? 0 : number / tile.steps(tile_k);
+    k = tile.k + (number - pass * tile.steps(tile_k)) * tile_k;
   }
 };
 
 // A part of an operand as it lies in memory. Rows from `row_end` on stand for zeros, like columns
 // beyond the matrix: what lies there may be NaN.
-struct Window {
+struct OperandWindow {
   int32_t row;
   int32_t row_end;
   int32_t col;
 
-  DEVICE Window(const GemmOperand& x, Major major, const GemmTile& tile, Step step, Extent extent) {
-    const int32_t term = x.pass_terms >> 4 * step.pass & 15;
-    int32_t base = tile.group * x.group_rows + term * x.term_rows;
+  DEVICE OperandWindow(const GemmOperand& x, Major major, const GemmTile& tile, KStep step,
+                       Extent extent) {
+    const int32_t component = x.pass_components >> 4 * step.pass & 15;
+    int32_t base = tile.group * x.group_rows + component * x.component_rows;
     if (major == kMajorMn) {
       row = base + step.k, row_end = base + tile.k_end, col = extent.first;
       return;

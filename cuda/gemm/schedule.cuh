@@ -8,29 +8,29 @@
 #include "../warp.cuh"
 
 // What a kernel knows of its GEMM when it is compiled.
-template <ValueType kOperandType, Major kMajorOfA, Major kMajorOfB, Epilogue kEpilogueKind>
-struct Form {
+template <ValueType kOperandType, Major kMajorOfA, Major kMajorOfB, EpilogueKind kEpilogueKind>
+struct GemmTraits {
   static constexpr bool kFp8 = kOperandType == kE4m3;
   static constexpr int kValueBytes = kFp8 ? 1 : 2;
-  // The terms of one step along k.
-  static constexpr int kDepth = kBoxRowBytes / kValueBytes;
+  // The elements of one step along k.
+  static constexpr int kTileK = kBoxRowBytes / kValueBytes;
   static constexpr Major kMajorA = kMajorOfA;
   static constexpr Major kMajorB = kMajorOfB;
-  static constexpr Epilogue kEpilogue = kEpilogueKind;
+  static constexpr EpilogueKind kEpilogue = kEpilogueKind;
 };
 
-// Defines a kernel for each form that tensor cores take. FP8 weights come transposed for dgrad,
+// Defines a kernel for each variant that tensor cores take. FP8 weights come transposed for dgrad,
 // which without an activation is then the forward GEMM.
-#define FOR_EACH_FORM(DEFINE)                                                   \
-  DEFINE(bf16, Form<kBf16, kMajorK, kMajorK, kLinear>)                          \
-  DEFINE(activation_bf16, Form<kBf16, kMajorK, kMajorK, kActivation>)           \
-  DEFINE(dgrad_bf16, Form<kBf16, kMajorK, kMajorMn, kLinear>)                   \
-  DEFINE(activation_grad_bf16, Form<kBf16, kMajorK, kMajorMn, kActivationGrad>) \
-  DEFINE(wgrad_bf16, Form<kBf16, kMajorMn, kMajorMn, kWeightGrad>)              \
-  DEFINE(e4m3, Form<kE4m3, kMajorK, kMajorK, kLinear>)                          \
-  DEFINE(activation_e4m3, Form<kE4m3, kMajorK, kMajorK, kActivation>)           \
-  DEFINE(activation_grad_e4m3, Form<kE4m3, kMajorK, kMajorK, kActivationGrad>)  \
-  DEFINE(wgrad_e4m3, Form<kE4m3, kMajorKBlocks, kMajorKBlocks, kWeightGrad>)
+#define FOR_EACH_VARIANT(DEFINE)                                                      \
+  DEFINE(bf16, GemmTraits<kBf16, kMajorK, kMajorK, kLinear>)                          \
+  DEFINE(activation_bf16, GemmTraits<kBf16, kMajorK, kMajorK, kActivation>)           \
+  DEFINE(dgrad_bf16, GemmTraits<kBf16, kMajorK, kMajorMn, kLinear>)                   \
+  DEFINE(activation_grad_bf16, GemmTraits<kBf16, kMajorK, kMajorMn, kActivationGrad>) \
+  DEFINE(wgrad_bf16, GemmTraits<kBf16, kMajorMn, kMajorMn, kWeightGrad>)              \
+  DEFINE(e4m3, GemmTraits<kE4m3, kMajorK, kMajorK, kLinear>)                          \
+  DEFINE(activation_e4m3, GemmTraits<kE4m3, kMajorK, kMajorK, kActivation>)           \
+  DEFINE(activation_grad_e4m3, GemmTraits<kE4m3, kMajorK, kMajorK, kActivationGrad>)  \
+  DEFINE(wgrad_e4m3, GemmTraits<kE4m3, kMajorKBlocks, kMajorKBlocks, kWeightGrad>)
 
 constexpr int kHalfCols = kTileCols / 2;
 static_assert(kHalfCols == kQuantBlock && kTileRows == kQuantBlock, "tiles hold whole blocks");
@@ -54,10 +54,10 @@ struct GroupRows {
 DEVICE GroupRows rows_of_group(const GroupsArg& groups, int32_t group) {
   if (group >= groups.groups) return {0, 0};
   if (!groups.offsets) {
-    const int32_t run = group - groups.first_run;
-    if (run < 0 || run >= groups.runs) return {0, 0};
-    const int32_t begin = run * groups.run_rows;
-    return {begin, min(groups.run_rows, groups.rows - begin)};
+    const int32_t uniform = group - groups.first_uniform_group;
+    if (uniform < 0 || uniform >= groups.uniform_groups) return {0, 0};
+    const int32_t begin = uniform * groups.uniform_rows;
+    return {begin, min(groups.uniform_rows, groups.rows - begin)};
   }
   const int32_t begin = __ldg(groups.offsets + group);
   int32_t end = __ldg(groups.offsets + group + 1);
@@ -68,46 +68,46 @@ DEVICE GroupRows rows_of_group(const GroupsArg& groups, int32_t group) {
   return {0, -1};
 }
 
-// One of the units into which a `GroupCursor` cuts the groups.
-struct Unit {
-  // The group's number, not counting frozen ones. Negative if there is no such unit.
+// One of the work items into which a `GroupCursor` cuts the groups.
+struct WorkItem {
+  // The group's number, not counting frozen ones. Negative if there is no such item.
   int32_t group;
   GroupRows rows;
-  // The units and the blocks of 128 rows in all groups before it.
-  uint32_t units_before;
+  // The items and the blocks of 128 rows in all groups before it.
+  uint32_t items_before;
   uint32_t blocks_before;
 };
 
 // Walks through the groups, 32 at a time, a lane for each.
 class GroupCursor {
  public:
-  // Finds unit `number`, where a group has `units_of(its rows)` units, or none if its bit of
+  // Finds item `number`, where a group has `items_of(its rows)` items, or none if its bit of
   // `frozen` is set. The numbers of successive calls must not descend.
-  template <class UnitsOf>
-  DEVICE Unit find(const GroupsArg& groups, const uint32_t* frozen, uint32_t number,
-                   UnitsOf units_of) {
+  template <class ItemsOf>
+  DEVICE WorkItem find(const GroupsArg& groups, const uint32_t* frozen, uint32_t number,
+                       ItemsOf items_of) {
     for (; first_ < groups.groups; first_ += kWarpSize) {
       const uint32_t frozen_lanes = frozen ? frozen[first_ / kWarpSize] : 0;
       const int32_t group = first_ + lane_index();
       const GroupRows rows = rows_of_group(groups, group);
       // The walk ends at a bad group, since later ones could overlap earlier ones.
       const uint32_t bad_lanes = __ballot_sync(kAllLanes, rows.count < 0);
-      const bool has_units =
+      const bool has_items =
           group < groups.groups && !((frozen_lanes | bad_lanes | -bad_lanes) >> lane_index() & 1);
-      const uint32_t units = has_units ? units_of(rows.count) : 0;
+      const uint32_t items = has_items ? items_of(rows.count) : 0;
       const uint32_t blocks = ceil_div(max(rows.count, 0), kQuantBlock);
-      const uint32_t units_end = units_ + inclusive_sum(units);
+      const uint32_t items_end = items_ + inclusive_sum(items);
       const uint32_t blocks_end = blocks_ + inclusive_sum(blocks);
-      if (const uint32_t beyond = __ballot_sync(kAllLanes, number < units_end)) {
+      if (const uint32_t beyond = __ballot_sync(kAllLanes, number < items_end)) {
         const int lane = __ffs(beyond) - 1;
         const auto of_lane = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
         return {of_lane(group - frozen_ - __popc(frozen_lanes & lanes_below())),
                 {of_lane(rows.begin), of_lane(rows.count)},
-                of_lane(units_end - units),
+                of_lane(items_end - items),
                 of_lane(blocks_end - blocks)};
       }
       if (bad_lanes) break;
-      units_ = __shfl_sync(kAllLanes, units_end, kWarpSize - 1);
+      items_ = __shfl_sync(kAllLanes, items_end, kWarpSize - 1);
       blocks_ = __shfl_sync(kAllLanes, blocks_end, kWarpSize - 1);
       frozen_ += __popc(frozen_lanes);
     }
@@ -117,12 +117,12 @@ class GroupCursor {
  private:
   int32_t first_ = 0;
   // Totals of the groups before `first_`.
-  uint32_t units_ = 0;
+  uint32_t items_ = 0;
   uint32_t blocks_ = 0;
   int32_t frozen_ = 0;
 };
 
-// The sums of rows m..m_end, as far as a tile reaches, and of the columns from n on.
+// The outputs of rows m..m_end, as far as a tile reaches, and of the columns from n on.
 struct GemmTile {
   int32_t group;
   int32_t m;
@@ -132,13 +132,13 @@ struct GemmTile {
   int32_t k_end;
 
   // An empty group takes one step of zeros.
-  DEVICE int steps(int depth) const { return max(ceil_div(k_end - k, depth), 1u); }
+  DEVICE int steps(int tile_k) const { return max(ceil_div(k_end - k, tile_k), 1u); }
 };
 
 class TileScheduler {
  public:
   // Gives the block's next tile, if it has one. The whole warp calls it.
-  DEVICE bool next(const GemmParams& p, Epilogue epilogue, Major major_a, GemmTile& tile) {
+  DEVICE bool next(const GemmParams& p, EpilogueKind epilogue, Major major_a, GemmTile& tile) {
     // With an activation, the two halves of a tile are the gate and up of the same outputs.
     const uint32_t tile_cols = epilogue == kActivation ? kHalfCols : kTileCols;
     const uint32_t across = ceil_div(p.n, tile_cols);
@@ -148,29 +148,30 @@ class TileScheduler {
     uint32_t within;
     if (epilogue == kWeightGrad) {
       const uint32_t per_group = ceil_div(p.m, kTileRows) * across;
-      const Unit unit = cursor_.find(p.groups, p.frozen, number / per_group, [&](int32_t rows) {
+      const WorkItem item = cursor_.find(p.groups, p.frozen, number / per_group, [&](int32_t rows) {
         return rows > 0 || !p.epilogue.accumulate;
       });
       const int32_t k =
-          major_a == kMajorKBlocks ? unit.blocks_before * kQuantBlock : unit.rows.begin;
-      tile = {unit.group, 0, p.m, 0, k, k + unit.rows.count};
+          major_a == kMajorKBlocks ? item.blocks_before * kQuantBlock : item.rows.begin;
+      tile = {item.group, 0, p.m, 0, k, k + item.rows.count};
       within = number % per_group;
     } else {
-      const Unit unit = cursor_.find(p.groups, nullptr, number / across,
-                                     [](int32_t rows) { return ceil_div(rows, kTileRows); });
-      tile = {unit.group, unit.rows.begin, unit.rows.begin + unit.rows.count, 0, 0, p.k};
-      within = number - unit.units_before * across;
+      const WorkItem item = cursor_.find(p.groups, nullptr, number / across,
+                                         [](int32_t rows) { return ceil_div(rows, kTileRows); });
+      tile = {item.group, item.rows.begin, item.rows.begin + item.rows.count, 0, 0, p.k};
+      within = number - item.items_before * across;
     }
     if (tile.group < 0) return false;
 
-    // Tiles go down a band of rows before they go across, so that those in flight share what they
-    // read from L2.
-    constexpr uint32_t kBandTiles = 16;
-    const uint32_t band = within / (kBandTiles * across), in_band = within % (kBandTiles * across);
+    // Grouped rasterisation: tiles go down kRasterHeight rows of tiles before they go across, so
+    // that those in flight share what they read from L2.
+    constexpr uint32_t kRasterHeight = 16;
+    const uint32_t raster = within / (kRasterHeight * across),
+                   in_raster = within % (kRasterHeight * across);
     const uint32_t down = ceil_div(tile.m_end - tile.m, kTileRows);
-    const uint32_t height = min(kBandTiles, down - band * kBandTiles);
-    tile.m += (band * kBandTiles + in_band % height) * kTileRows;
-    tile.n = in_band / height * tile_cols;
+    const uint32_t height = min(kRasterHeight, down - raster * kRasterHeight);
+    tile.m += (raster * kRasterHeight + in_raster % height) * kTileRows;
+    tile.n = in_raster / height * tile_cols;
     return true;
   }
 

@@ -23,7 +23,7 @@ static_assert(kWarpgroupThreads * kProducerRegisters + kTileThreads * kConsumerR
                   65536 / kWgmmaThreads / 8 * 8 * kWgmmaThreads,
               "the consumers can take only the registers that the producer gives up");
 
-struct Ring {
+struct SharedStorage {
   uint8_t boxes[kStages][kStageBytes];
   StageScales scales[kStages];
   // The tile that each stage belongs to. After the last, the group is negative.
@@ -36,38 +36,39 @@ struct Ring {
 
 // The swizzle works on address bits.
 constexpr uint32_t kSwizzleBytes = 1024;
-static_assert(sizeof(Ring) + kSwizzleBytes <= kWgmmaSharedBytes);
+static_assert(sizeof(SharedStorage) + kSwizzleBytes <= kWgmmaSharedBytes);
 
 // A count of the stages that have passed.
-struct Position {
+struct PipelineState {
   uint32_t count = 0;
 
   DEVICE uint32_t stage() const { return count % kStages; }
   DEVICE uint32_t parity() const { return count / kStages % 2; }
 };
 
-template <class F>
+template <class Traits>
 class Producer {
  public:
-  DEVICE Producer(const WgmmaParams& params, Ring& ring) : params_(params), ring_(ring) {}
+  DEVICE Producer(const WgmmaParams& params, SharedStorage& shared)
+      : params_(params), shared_(shared) {}
 
   DEVICE void run() {
     const GemmParams& p = params_.gemm;
-    GemmTile& tile = ring_.cursors[warp_in_block()];
+    GemmTile& tile = shared_.cursors[warp_in_block()];
     // This warp's next step, counted from the tile's first.
     int step = warp_in_block();
     for (TileScheduler scheduler;;) {
       GemmTile next;
-      const bool exists = scheduler.next(p, F::kEpilogue, F::kMajorA, next);
+      const bool exists = scheduler.next(p, Traits::kEpilogue, Traits::kMajorA, next);
       __syncwarp();
       if (lane_index() == 0) tile = next;
       __syncwarp();
       if (!exists) break;
-      const int steps = tile.steps(F::kDepth) * p.passes;
+      const int steps = tile.steps(Traits::kTileK) * p.passes;
 #pragma unroll 1
       for (; step < steps; step += kStages) {
         fill(tile, step);
-        if (step == steps - 1) prefetch_epilogue<F>(p, tile);
+        if (step == steps - 1) prefetch_epilogue<Traits>(p, tile);
       }
       step -= steps;
     }
@@ -79,20 +80,20 @@ class Producer {
   }
 
  private:
-  using Loader = StepLoader<F, kWarpSize>;
+  using Loader = StepLoader<Traits, kWarpSize>;
 
-  DEVICE uint32_t full() const { return shared_address(ring_.full + warp_in_block()); }
+  DEVICE uint32_t full() const { return shared_address(shared_.full + warp_in_block()); }
 
   // A new barrier counts as having completed the phase before its first.
   DEVICE void wait_until_empty() {
     parity_ ^= 1;
-    mbarrier_wait_or_trap(shared_address(ring_.empty + warp_in_block()), parity_);
+    mbarrier_wait_or_trap(shared_address(shared_.empty + warp_in_block()), parity_);
   }
 
   DEVICE void begin(const GemmTile& tile, uint32_t tma_bytes) {
     wait_until_empty();
     if (lane_index() == 0) {
-      ring_.tiles[warp_in_block()] = tile;
+      shared_.tiles[warp_in_block()] = tile;
       mbarrier_arrive_expect(full(), tma_bytes);
     }
   }
@@ -106,51 +107,52 @@ class Producer {
   }
 
   // What TMA reads beyond the tile's rows or columns does no harm, since those sums are dropped.
-  // But it fills with zeros only beyond the matrix, and the terms after a group's last lie within
+  // But it fills with zeros only beyond the matrix, and the rows after a group's last lie within
   // it.
   static DEVICE bool suits_tma(const GemmOperand& x, Major major, const Loader& loader) {
     return !x.gather && !(major == kMajorMn && loader.is_ragged());
   }
 
-  DEVICE void load_box(const GemmOperand& x, const TensorMap& map, const Window& window,
+  DEVICE void load_box(const GemmOperand& x, const TensorMap& map, const OperandWindow& window,
                        uint32_t to) const {
     const int32_t row = window.row < window.row_end ? window.row : x.rows;
-    tma_load(to, &map, window.col * F::kValueBytes, row, full());
+    tma_load(to, &map, window.col * Traits::kValueBytes, row, full());
   }
 
   DEVICE void fill(const GemmTile& tile, int step) {
     const GemmParams& p = params_.gemm;
     const Loader loader(p, tile, step);
     float scales_of_a[kTileRows / kWarpSize];
-    float scales_of_b[(kScalesOfB<F> + kWarpSize - 1) / kWarpSize];
-    if constexpr (F::kFp8) {
+    float scales_of_b[(kScalesOfB<Traits> + kWarpSize - 1) / kWarpSize];
+    if constexpr (Traits::kFp8) {
       for_each(scales_of_a, [&](int i) { scales_of_a[i] = loader.scale_of_a(i); });
       for_each(scales_of_b, [&](int i) { scales_of_b[i] = loader.scale_of_b(i); });
     }
-    const bool a_by_tma = F::kMajorA == kMajorKBlocks || suits_tma(p.a, F::kMajorA, loader);
-    const bool b_by_tma = F::kMajorB != kMajorMn || suits_tma(p.b, F::kMajorB, loader);
+    const bool a_by_tma =
+        Traits::kMajorA == kMajorKBlocks || suits_tma(p.a, Traits::kMajorA, loader);
+    const bool b_by_tma = Traits::kMajorB != kMajorMn || suits_tma(p.b, Traits::kMajorB, loader);
     // A consumer without rows needs no box.
     const int boxes_of_a = tile.m + kBoxRows < tile.m_end ? kBoxesOfA : 1;
     const int tma_boxes_of_a = a_by_tma ? boxes_of_a : 0;
     begin(tile, (tma_boxes_of_a + b_by_tma * kBoxesOfB) * kBoxBytes);
 
-    const uint32_t boxes = shared_address(ring_.boxes[warp_in_block()]);
+    const uint32_t boxes = shared_address(shared_.boxes[warp_in_block()]);
     if (lane_index() == 0) {
 #pragma unroll
       for (int box = 0; box < kBoxesOfA; ++box) {
         if (box >= tma_boxes_of_a) break;
-        load_box(p.a, params_.a_map, loader.of_a(box * kBoxRows), boxes + box * kBoxBytes);
+        load_box(p.a, params_.a_map, loader.window_a(box * kBoxRows), boxes + box * kBoxBytes);
       }
 #pragma unroll
       for (int box = 0; box < kBoxesOfB; ++box) {
         if (!b_by_tma) break;
         const uint32_t to = boxes + (kBoxesOfA + box) * kBoxBytes;
-        load_box(p.b, params_.b_map, loader.of_b(box * kBoxRows), to);
+        load_box(p.b, params_.b_map, loader.window_b(box * kBoxRows), to);
       }
     }
     __syncwarp();
-    if constexpr (F::kFp8) {
-      StageScales& scales = ring_.scales[warp_in_block()];
+    if constexpr (Traits::kFp8) {
+      StageScales& scales = shared_.scales[warp_in_block()];
       for_each(scales_of_a,
                [&](int i) { scales.a[i * kWarpSize + lane_index()] = scales_of_a[i]; });
       for_each(scales_of_b,
@@ -168,143 +170,145 @@ class Producer {
   }
 
   const WgmmaParams& params_;
-  Ring& ring_;
+  SharedStorage& shared_;
   uint32_t parity_ = 0;
 };
 
-template <class F>
+template <class Traits>
 class Consumer {
  public:
   // `index` must be the same in the whole warpgroup.
-  DEVICE Consumer(const GemmParams& p, Ring& ring, int index) : p_(p), ring_(ring), index_(index) {}
+  DEVICE Consumer(const GemmParams& p, SharedStorage& shared, int index)
+      : p_(p), shared_(shared), index_(index) {}
 
   DEVICE void run() {
     for (;;) {
       wait_until_full();
-      const GemmTile tile = ring_.tiles[position_.stage()];
-      if (tile.group < 0) return release(position_);
-      // ptxas keeps products in flight only across branches that it knows to be uniform.
-      const int steps = __shfl_sync(kAllLanes, tile.steps(F::kDepth) * p_.passes, 0);
+      const GemmTile tile = shared_.tiles[state_.stage()];
+      if (tile.group < 0) return release(state_);
+      // ptxas keeps wgmmas in flight only across branches that it knows to be uniform.
+      const int steps = __shfl_sync(kAllLanes, tile.steps(Traits::kTileK) * p_.passes, 0);
       if (__any_sync(kAllLanes, tile.m + index_ * kBoxRows >= tile.m_end)) {
-        pass_over(steps);
+        skip_stages(steps);
         continue;
       }
-      float sums[kSums] = {};
-      if constexpr (F::kFp8) {
-        sum_e4m3(steps, sums);
+      float acc[kAccSize] = {};
+      if constexpr (Traits::kFp8) {
+        mainloop_e4m3(steps, acc);
       } else {
-        sum_bf16(steps, sums);
+        mainloop_bf16(steps, acc);
       }
       // Reading the tile again frees its registers for the loop.
-      const Position last = {position_.count - 1};
-      const GemmTile same = ring_.tiles[last.stage()];
+      const PipelineState last = {state_.count - 1};
+      const GemmTile same = shared_.tiles[last.stage()];
       release(last);
-      finish_fragments<F>(p_, same, first_row(), 0, sums);
+      finish_fragments<Traits>(p_, same, first_row(), 0, acc);
     }
   }
 
  private:
-  static constexpr int kSums = kBoxRows * kTileCols / kWarpgroupThreads;
+  static constexpr int kAccSize = kBoxRows * kTileCols / kWarpgroupThreads;
   // A wgmma is 32 bytes deep.
-  static constexpr int kProducts = kBoxRowBytes / 32;
+  static constexpr int kMmasAlongK = kBoxRowBytes / 32;
 
   static DEVICE int first_row() {
     return (fresh_thread_index() - kWarpgroupThreads) / kWarpSize * 16;
   }
 
   DEVICE void wait_until_full() const {
-    mbarrier_wait(shared_address(ring_.full + position_.stage()), position_.parity());
+    mbarrier_wait(shared_address(shared_.full + state_.stage()), state_.parity());
   }
 
-  DEVICE void release(Position position) const {
+  DEVICE void release(PipelineState state) const {
     __syncwarp();
-    if (lane_index() == 0) mbarrier_arrive(shared_address(ring_.empty + position.stage()));
+    if (lane_index() == 0) mbarrier_arrive(shared_address(shared_.empty + state.stage()));
   }
 
-  // The operand that starts at `box`, for one of the products of the current stage.
-  DEVICE uint64_t descriptor(Major major, int box, int product) const {
+  // The operand that starts at `box`, for one of the wgmmas of the current stage.
+  DEVICE uint64_t descriptor(Major major, int box, int mma_k) const {
     const uint32_t along_k = major == kMajorMn ? 16 * kBoxRowBytes : 32;
-    const uint32_t address = shared_address(ring_.boxes[position_.stage()]) + box * kBoxBytes;
+    const uint32_t address = shared_address(shared_.boxes[state_.stage()]) + box * kBoxBytes;
     // The address is the lowest field, in units of 16 bytes.
-    return wgmma_descriptor(address, major == kMajorMn ? kBoxBytes : 0) + product * along_k / 16;
+    return wgmma_descriptor(address, major == kMajorMn ? kBoxBytes : 0) + mma_k * along_k / 16;
   }
 
-  DEVICE void pass_over(int steps) {
+  DEVICE void skip_stages(int steps) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++position_.count) {
+    for (int step = 0; step < steps; ++step, ++state_.count) {
       wait_until_full();
-      release(position_);
+      release(state_);
     }
   }
 
-  // Both loops leave the last stage to be released. Here, one stage's products stay in flight while
+  // Both loops leave the last stage to be released. Here, one stage's wgmmas stay in flight while
   // the next one's are issued.
-  DEVICE void sum_bf16(int steps, float (&sums)[kSums]) {
-    pin(sums);
+  DEVICE void mainloop_bf16(int steps, float (&acc)[kAccSize]) {
+    fence_registers(acc);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++position_.count) {
+    for (int step = 0; step < steps; ++step, ++state_.count) {
       wait_until_full();
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kProducts; ++i) {
-        wgmma_bf16<F::kMajorA == kMajorMn, F::kMajorB == kMajorMn>(
-            sums, descriptor(F::kMajorA, index_, i), descriptor(F::kMajorB, kBoxesOfA, i));
+      for (int i = 0; i < kMmasAlongK; ++i) {
+        wgmma_bf16<Traits::kMajorA == kMajorMn, Traits::kMajorB == kMajorMn>(
+            acc, descriptor(Traits::kMajorA, index_, i), descriptor(Traits::kMajorB, kBoxesOfA, i));
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (step > 0) release({position_.count - 1});
+      if (step > 0) release({state_.count - 1});
     }
     wgmma_wait<0>();
-    pin(sums);
+    fence_registers(acc);
   }
 
   // Registers hold the partial sums of half a tile. While one consumer promotes them, the other has
   // the tensor cores.
-  DEVICE void sum_e4m3(int steps, float (&sums)[kSums]) {
+  DEVICE void mainloop_e4m3(int steps, float (&acc)[kAccSize]) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++position_.count) {
+    for (int step = 0; step < steps; ++step, ++state_.count) {
       wait_until_full();
-      const StageScales& scales = ring_.scales[position_.stage()];
+      const StageScales& scales = shared_.scales[state_.stage()];
       const int row = first_row() + lane_index() / kQuad;
-      const float of_rows[2] = {scales.a[row], scales.a[row + 8]};
+      const float row_scales[2] = {scales.a[row], scales.a[row + 8]};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int box = kBoxesOfA + half * kBoxesOfB / 2;
-        float partials[kSums / 2];
+        float partials[kAccSize / 2];
         wgmma_fence();
         wgmma_e4m3<false>(partials, descriptor(kMajorK, index_, 0), descriptor(kMajorK, box, 0));
 #pragma unroll
-        for (int i = 1; i < kProducts; ++i) {
+        for (int i = 1; i < kMmasAlongK; ++i) {
           wgmma_e4m3<true>(partials, descriptor(kMajorK, index_, i), descriptor(kMajorK, box, i));
         }
         wgmma_commit();
         wgmma_wait<0>();
-        pin(partials);
+        fence_registers(partials);
 #pragma unroll
-        for (int i = 0; i < kSums / 2; i += 4) {
-          promote<F>(scales, of_rows, half * kHalfCols + 2 * i, partials + i,
-                     sums + half * kSums / 2 + i);
+        for (int i = 0; i < kAccSize / 2; i += 4) {
+          promote<Traits>(scales, row_scales, half * kHalfCols + 2 * i, partials + i,
+                          acc + half * kAccSize / 2 + i);
         }
       }
-      if (step + 1 < steps) release(position_);
+      if (step + 1 < steps) release(state_);
     }
   }
 
   const GemmParams& p_;
-  Ring& ring_;
+  SharedStorage& shared_;
   int index_;
-  Position position_;
+  PipelineState state_;
 };
 
-template <class F>
+template <class Traits>
 DEVICE void gemm_wgmma(const WgmmaParams& params) {
   extern __shared__ __align__(16) uint8_t memory[];
-  Ring& ring = *reinterpret_cast<Ring*>(memory + -shared_address(memory) % kSwizzleBytes);
+  SharedStorage& shared =
+      *reinterpret_cast<SharedStorage*>(memory + -shared_address(memory) % kSwizzleBytes);
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
       // A producer warp arrives when it begins and when it ends, and each consumer warp once.
-      mbarrier_init(shared_address(ring.full + stage), 2);
-      mbarrier_init(shared_address(ring.empty + stage), kTileThreads / kWarpSize);
+      mbarrier_init(shared_address(shared.full + stage), 2);
+      mbarrier_init(shared_address(shared.empty + stage), kTileThreads / kWarpSize);
     }
     fence_proxy_async();
   }
@@ -313,9 +317,9 @@ DEVICE void gemm_wgmma(const WgmmaParams& params) {
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
   if (warpgroup == 0) {
     setmaxnreg_dec<kProducerRegisters>();
-    Producer<F>(params, ring).run();
+    Producer<Traits>(params, shared).run();
   } else {
     setmaxnreg_inc<kConsumerRegisters>();
-    Consumer<F>(params.gemm, ring, warpgroup - 1).run();
+    Consumer<Traits>(params.gemm, shared, warpgroup - 1).run();
   }
 }

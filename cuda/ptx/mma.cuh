@@ -28,16 +28,16 @@ DEVICE void ldmatrix(uint32_t row_address, uint32_t (&out)[4]) {
 #define MMA(shape_and_types)                                                      \
   asm volatile("mma.sync.aligned." shape_and_types                                \
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
+               : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])           \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// Adds the product of 16 rows and 8 columns, 32 bytes deep, to four sums in each lane.
-DEVICE void mma_bf16(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+// Adds the product of 16 rows and 8 columns, 32 bytes deep, to four accumulators in each lane.
+DEVICE void mma_bf16(float* acc, const uint32_t (&a)[4], const uint32_t* b) {
   MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
 }
 
 #if HAS_FP8_MMA
-DEVICE void mma_e4m3(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+DEVICE void mma_e4m3(float* acc, const uint32_t (&a)[4], const uint32_t* b) {
   MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
 }
 #else
@@ -53,14 +53,14 @@ DEVICE uint32_t widen_odd_codes(uint32_t codes) {
 }
 
 // Both operands put their even codes first, so the same ones still meet.
-DEVICE void mma_e4m3(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+DEVICE void mma_e4m3(float* acc, const uint32_t (&a)[4], const uint32_t* b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const uint32_t upper = a[2 * half], lower = a[2 * half + 1];
     const uint32_t wide_a[4] = {widen_odd_codes(upper << 8), widen_odd_codes(lower << 8),
                                 widen_odd_codes(upper), widen_odd_codes(lower)};
     const uint32_t wide_b[2] = {widen_odd_codes(b[half] << 8), widen_odd_codes(b[half])};
-    mma_bf16(sums, wide_a, wide_b);
+    mma_bf16(acc, wide_a, wide_b);
   }
 }
 #endif

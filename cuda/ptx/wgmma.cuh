@@ -24,9 +24,9 @@ DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving an access to these registers across a fence or a wait.
 template <int kCount>
-DEVICE void pin(float (&sums)[kCount]) {
+DEVICE void fence_registers(float (&acc)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (float& sum : acc) asm volatile("" : "+f"(sum)::"memory");
 }
 
 template <int kRegisters>
@@ -49,18 +49,18 @@ DEVICE void setmaxnreg_inc() {
   "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
   "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
   "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
-#define SUMS_16(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
-#define SUMS_64(c, i) SUMS_16(c, i), SUMS_16(c, i + 16), SUMS_16(c, i + 32), SUMS_16(c, i + 48)
+#define ACC_4(c, i) c(acc[i]), c(acc[i + 1]), c(acc[i + 2]), c(acc[i + 3])
+#define ACC_16(c, i) ACC_4(c, i), ACC_4(c, i + 4), ACC_4(c, i + 8), ACC_4(c, i + 12)
+#define ACC_64(c, i) ACC_16(c, i), ACC_16(c, i + 16), ACC_16(c, i + 32), ACC_16(c, i + 48)
 
 // Adds the product of 64 rows and 256 columns, 16 deep.
 template <bool kTransposedA, bool kTransposedB>
-DEVICE void wgmma_bf16(float (&sums)[128], uint64_t a, uint64_t b) {
+DEVICE void wgmma_bf16(float (&acc)[128], uint64_t a, uint64_t b) {
   asm volatile(
       "{ .reg .pred adds; setp.eq.u32 adds, 0, 0; "
       "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" FIRST_64 ", " SECOND_64
       "}, %128, %129, adds, 1, 1, %130, %131; }"
-      : SUMS_64("+f", 0), SUMS_64("+f", 64)
+      : ACC_64("+f", 0), ACC_64("+f", 64)
       : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}));
 }
 
@@ -69,12 +69,12 @@ DEVICE void wgmma_bf16(float (&sums)[128], uint64_t a, uint64_t b) {
       "{ .reg .pred adds; setp.ne.u32 adds, %66, 0; "                    \
       "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" FIRST_64 \
       "}, %64, %65, adds, 1, 1; }"                                       \
-      : SUMS_64(constraint, 0)                                           \
+      : ACC_64(constraint, 0)                                            \
       : "l"(a), "l"(b), "n"(int{kAdds}))
 
 // Adds or writes the product of 64 rows and 128 columns, 32 deep.
 template <bool kAdds>
-DEVICE void wgmma_e4m3(float (&sums)[64], uint64_t a, uint64_t b) {
+DEVICE void wgmma_e4m3(float (&acc)[64], uint64_t a, uint64_t b) {
   if constexpr (kAdds) {
     WGMMA_E4M3("+f");
   } else {
@@ -83,8 +83,8 @@ DEVICE void wgmma_e4m3(float (&sums)[64], uint64_t a, uint64_t b) {
 }
 
 #undef WGMMA_E4M3
-#undef SUMS_64
-#undef SUMS_16
-#undef SUMS_4
+#undef ACC_64
+#undef ACC_16
+#undef ACC_4
 #undef SECOND_64
 #undef FIRST_64

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::CudaSlice;
 
-use super::cuda::{Order, SideStream};
+use super::cuda::{SideStream, StreamOrder};
 use super::{Backend, Context, Cuda, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -30,8 +30,8 @@ pub(crate) fn operand_vec<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
     Ok(vector)
 }
 
-/// Asks for huge pages wherever a whole one fits. They are mapped faster, and ops that jump from row
-/// to row wait less for addresses to be translated. A refusal costs only that speed.
+/// Asks for huge pages wherever a whole one fits. They are mapped faster, and ops that jump from
+/// row to row wait less for addresses to be translated. A refusal costs only that speed.
 #[cfg(target_os = "linux")]
 fn prefer_huge_pages(memory: &mut [u8]) {
     const HUGE_PAGE: usize = 2 << 20;
@@ -53,7 +53,7 @@ struct Allocation {
     /// How many allocations were made before this one.
     serial: u64,
     _host: Vec<u8>,
-    device: Option<(CudaSlice<u8>, Order)>,
+    device: Option<(CudaSlice<u8>, StreamOrder)>,
 }
 
 // SAFETY: `address` points into memory that this value owns, and nothing here reads through it.

@@ -45,13 +45,14 @@ use crate::{Result, View, ViewMut};
 /// treats the index in the same way and returns the error itself; a call that makes a new value,
 /// such as a plan, then gives none.
 ///
-/// Dropping the last clone of a CUDA context waits for its stream, but has no way to return a fault.
-/// Keep one context for as long as its stream, or call [`wait`](Self::wait) before dropping it.
+/// Dropping the last clone of a CUDA context waits for its stream, but has no way to return a
+/// fault. Keep one context for as long as its stream, or call [`wait`](Self::wait) before dropping
+/// it.
 ///
 /// # CUDA graphs
-/// [`capture`](Self::capture) records ops, or a whole layer, with the scratch memory that they take.
-/// In a capture that you begin yourself, taking memory is an error: make matrices, plans and indices
-/// first, and keep them and the context for as long as the graph may run.
+/// [`capture`](Self::capture) records ops, or a whole layer, with the scratch memory that they
+/// take. In a capture that you begin yourself, taking memory is an error: make matrices, plans and
+/// indices first, and keep them and the context for as long as the graph may run.
 #[derive(Clone)]
 pub struct Context(Arc<Shared>);
 
@@ -204,7 +205,8 @@ impl Context {
         Ok(())
     }
 
-    /// Frees the scratch memory that is not in use. See [`Matrix::scratch`](crate::Matrix::scratch).
+    /// Frees the scratch memory that is not in use. See
+    /// [`Matrix::scratch`](crate::Matrix::scratch).
     ///
     /// On CUDA it waits for the stream, and returns all that the GPU's memory pool holds unused to
     /// the system, as dropping the context does. Until then the pool keeps freed memory for reuse,

@@ -4,7 +4,8 @@ use super::cuda::Pinned;
 use super::{Context, zeroed_vec};
 use crate::Result;
 
-/// A host buffer that grows as needed. For a GPU it is page-locked, which copies at the bus's speed.
+/// A host buffer that grows as needed. For a GPU it is page-locked, which copies at the bus's
+/// speed.
 pub(crate) struct Staging<'a> {
     ctx: &'a Context,
     plain: Vec<u8>,

@@ -22,6 +22,7 @@
 mod adamw;
 mod balance;
 mod dispatch;
+mod elementwise;
 pub(crate) mod gemm;
 mod loss;
 pub(crate) mod matmul;
@@ -31,7 +32,6 @@ mod placement;
 mod plan;
 mod quantize;
 mod router;
-mod runs;
 mod slots;
 mod subbatch;
 mod swiglu;

@@ -26,8 +26,8 @@ impl Padding<'_> {
         tokens.filter(|&token| self.host_is_live(token)).count()
     }
 
-    /// Lets later launches tell the live tokens in each run of `run_tokens`, while the workspace
-    /// stays locked.
+    /// Lets later launches tell the live tokens in each sequence of `sequence_len`, while the
+    /// workspace stays locked.
     ///
     /// # Safety
     /// The mask must have passed [`check`](Self::check) for `tokens`, and both numbers must fit in
@@ -37,17 +37,17 @@ impl Padding<'_> {
         cuda: &Cuda,
         workspace: &Workspace,
         tokens: usize,
-        run_tokens: usize,
+        sequence_len: usize,
     ) -> Result<abi::PaddingArg> {
-        let run_tokens = run_tokens.max(1);
+        let sequence_len = sequence_len.max(1);
         let tile_tokens = tokens.div_ceil(abi::kPaddingTiles as usize).max(MIN_TILE_TOKENS);
         let tiles = tokens.div_ceil(tile_tokens);
         let arg = abi::PaddingArg {
             mask: abi::MatrixArg::optional(self.0),
             workspace: workspace.as_ptr(),
             tokens: tokens as i32,
-            run_tokens: run_tokens as i32,
-            runs: tokens.div_ceil(run_tokens) as i32,
+            sequence_len: sequence_len as i32,
+            sequences: tokens.div_ceil(sequence_len) as i32,
             tile_tokens: tile_tokens as i32,
             tiles: tiles as i32,
         };

@@ -48,7 +48,7 @@ impl<'a> Ids<'a> {
 
     /// The expert of each slot of a token in host memory. A bad id counts as none, and becomes the
     /// `error` unless there is one already.
-    pub fn host_experts(self, token: usize, error: &mut Option<Error>) -> Slots {
+    pub fn host_experts(self, token: usize, error: &mut Option<Error>) -> SlotExperts {
         let mut slots = [None; MAX_TOPK];
         for k in 0..self.view.cols() {
             let (row, value) = (token as i64, index_at(self.view, token, k));
@@ -81,4 +81,4 @@ impl<'a> Ids<'a> {
     }
 }
 
-pub(super) type Slots = std::iter::Take<std::array::IntoIter<Option<usize>, MAX_TOPK>>;
+pub(super) type SlotExperts = std::iter::Take<std::array::IntoIter<Option<usize>, MAX_TOPK>>;

@@ -144,7 +144,7 @@ impl Region {
     }
 
     /// All elements as one row of host memory.
-    pub fn host_run(self) -> Result<Self> {
+    pub fn as_host_row(self) -> Result<Self> {
         ensure!(self.place == Place::Host, "the view is in {}, not in host memory", self.place);
         self.reshape([1, self.len()])
     }

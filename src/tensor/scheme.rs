@@ -66,8 +66,8 @@ pub enum Recipe {
     /// `m = F / a` and `s = 1 / m`, as in Paddle.
     ///
     /// A block of zeros gets `m = 1`. Where `F / a` overflows, `m` is the largest bf16 for bf16
-    /// input, and else the largest f32. An infinite `a` gives `m = 0` and `s = inf`, so the overflow
-    /// stays visible.
+    /// input, and else the largest f32. An infinite `a` gives `m = 0` and `s = inf`, so the
+    /// overflow stays visible.
     Paddle,
     /// [`Paddle`](Self::Paddle) with `m` rounded down to a power of two, which makes scaling exact.
     PaddlePow2,
@@ -155,7 +155,8 @@ impl Scheme {
     /// on, as `[C, hi − lo]`. The scales are those of the whole matrix. Weight gradients take their
     /// operands like this. [`QuantizedView::group`](super::QuantizedView::group) gives one expert.
     ///
-    /// Ops write it when told to transpose and to stop at a plan whose alignment is a multiple of 128.
+    /// Ops write it when told to transpose and to stop at a plan whose alignment is a multiple of
+    /// 128.
     pub const fn grouped(self) -> Self {
         Self { arrangement: Arrangement::Groups, ..self }
     }

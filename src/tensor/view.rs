@@ -80,8 +80,8 @@ macro_rules! view_methods {
             /// Borrows a region that something else in this crate owns or has been lent.
             ///
             /// # Safety
-            /// As for [`from_raw`](Self::from_raw), in the region's place. Unless `T` is [`Dyn`], it
-            /// must be the region's type.
+            /// As for [`from_raw`](Self::from_raw), in the region's place. Unless `T` is [`Dyn`],
+            /// it must be the region's type.
             pub(crate) unsafe fn wrap(region: Region) -> Self {
                 Self::borrowing(region)
             }
@@ -151,7 +151,7 @@ impl<'a, T: Element> View<'a, T> {
 
     /// The elements of a view of host memory whose rows have no gaps between them.
     pub fn as_slice(self) -> Result<&'a [T]> {
-        Ok(View::<T>::borrowing(self.region.host_run()?).row(0))
+        Ok(View::<T>::borrowing(self.region.as_host_row()?).row(0))
     }
 
     /// Copies the elements to the host, row by row. Waits for the device.
@@ -180,8 +180,9 @@ impl<'a, T: Element> ViewMut<'a, T> {
 
     /// Like [`View::as_slice`].
     pub fn into_slice(self) -> Result<&'a mut [T]> {
-        // SAFETY: `host_row` checks place, bounds and alignment; the view lent the run uniquely.
-        Ok(unsafe { &mut *self.region.host_run()?.host_row(0) })
+        // SAFETY: `host_row` checks place, bounds and alignment; the view lent the elements
+        // uniquely.
+        Ok(unsafe { &mut *self.region.as_host_row()?.host_row(0) })
     }
 }
 

@@ -92,7 +92,8 @@ fn round_to_bf16<S: Simd>(a: S::f32s, b: S::f32s) -> S::u16s {
 
 #[inline(always)]
 pub(super) fn round_halves<S: Simd>((low, high): (S::u16s, S::u16s)) -> S::u16s {
-    // An even high half keeps a tie from carrying. The last NaN of each sign has no room for a carry.
+    // An even high half keeps a tie from carrying. The last NaN of each sign has no room for a
+    // carry.
     let carry = low.saturating_sub(!high & 1) >> 15;
     high.cast_signed().saturating_add(carry.cast_signed()).cast_unsigned().max(high)
 }

@@ -33,10 +33,10 @@ pub(crate) const MODERATE_SCALES: std::ops::Range<f32> = 1e-30..1e30;
 
 /// An FP8 type.
 pub(crate) trait Code: Format {
-    const LAYOUT: Layout;
+    const LAYOUT: Fp8Layout;
 
-    /// The codes of a pack of `x` times `factors`, which are positive. The products must round to no
-    /// more than `LARGEST`. `alike` promises that all factors are the same.
+    /// The codes of a pack of `x` times `factors`, which are positive. The products must round to
+    /// no more than `LARGEST`. `alike` promises that all factors are the same.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     fn encode_in_range<S: Simd, X: Format>(
@@ -57,7 +57,7 @@ pub(crate) trait Code: Format {
         let x = lanewise!(x, factors => x * factors);
         on_avx2!(simd, avx2 => {
             let codes = Self::LAYOUT.unsigned_codes(avx2, lanewise!(x => x.abs()));
-            return avx2.gathered(codes | avx2.signs(avx2.saturated(x)));
+            return avx2.interleave_dwords(codes | avx2.signs(avx2.saturated(x)));
         });
         Self::LAYOUT.encode::<S, true>(x)
     }
@@ -66,7 +66,7 @@ pub(crate) trait Code: Format {
 macro_rules! format_of {
     ($Type:ty, $LAYOUT:ident) => {
         impl Code for $Type {
-            const LAYOUT: Layout = $LAYOUT;
+            const LAYOUT: Fp8Layout = $LAYOUT;
         }
 
         /// Anything beyond the largest value becomes that. NaN becomes `0x7F`.
@@ -89,7 +89,7 @@ format_of!(F8E4M3, E4M3);
 format_of!(F8E5M2, E5M2);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Layout {
+pub(crate) struct Fp8Layout {
     pub(super) mantissa_bits: u32,
     bias: u8,
     /// Codes of a greater magnitude are NaN, but for the first if there is an infinity.
@@ -97,8 +97,10 @@ pub(crate) struct Layout {
     has_infinity: bool,
 }
 
-const E4M3: Layout = Layout { mantissa_bits: 3, bias: 7, largest_code: 0x7E, has_infinity: false };
-const E5M2: Layout = Layout { mantissa_bits: 2, bias: 15, largest_code: 0x7B, has_infinity: true };
+const E4M3: Fp8Layout =
+    Fp8Layout { mantissa_bits: 3, bias: 7, largest_code: 0x7E, has_infinity: false };
+const E5M2: Fp8Layout =
+    Fp8Layout { mantissa_bits: 2, bias: 15, largest_code: 0x7B, has_infinity: true };
 
 const SIGN: u8 = 0x80;
 const NAN_CODE: u8 = 0x7F;
@@ -106,7 +108,7 @@ const NAN_CODE: u8 = 0x7F;
 /// Adding this to a code, modulo 128, brings all that are not normal below 15.
 const WINDOW_SHIFT: u8 = 4;
 
-impl Layout {
+impl Fp8Layout {
     /// The exponent field that the least normal value has as an f32.
     pub(super) const fn least_exponent(self) -> u8 {
         127 + 1 - self.bias
@@ -161,8 +163,8 @@ impl Layout {
 
     /// Like `encode`, for magnitudes in range, in the order of `Avx2::saturated` and `Avx2::signs`.
     ///
-    /// Here the sum's high half is its exponent, which counts binades. Its low half holds the steps,
-    /// less the code that the least binade's exponent would stand for.
+    /// Here the sum's high half is its exponent, which counts binades. Its low half holds the
+    /// steps, less the code that the least binade's exponent would stand for.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn unsigned_codes<S: Simd>(self, avx2: super::avx2::Avx2<S>, x: Pack<S>) -> S::u8s {
@@ -183,7 +185,7 @@ impl Layout {
     #[inline(always)]
     fn decode<S: Simd>(self, simd: S, codes: S::u8s, corrections: [[u8; 16]; 2]) -> Pack<S> {
         on_avx2!(simd, avx2 => {
-            let (low, high) = self.bf16_bytes(simd, avx2.dealt(codes), corrections);
+            let (low, high) = self.bf16_bytes(simd, avx2.deinterleave_dwords(codes), corrections);
             return avx2.join_bytes(low, high);
         });
         let (low, high) = self.bf16_bytes(simd, codes, corrections);

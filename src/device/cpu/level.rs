@@ -82,7 +82,8 @@ macro_rules! vectorize {
 }
 pub(crate) use vectorize;
 
-/// Runs a statement only if `$simd` is the token of AVX2, with `$avx2` for that level's own functions.
+/// Runs a statement only if `$simd` is the token of AVX2, with `$avx2` for that level's own
+/// functions.
 macro_rules! on_avx2 {
     ($simd:expr, $avx2:ident => $statement:expr) => {
         #[cfg(target_arch = "x86_64")]

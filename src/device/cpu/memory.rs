@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use bytemuck::Pod;
 use fearless_simd::prelude::*;
 
-use super::{Format, Pack, RUN, vector, vectorize};
+use super::{Format, Pack, QUANT_BLOCK, vector, vectorize};
 use crate::View;
 
 pub(crate) const LINE_BYTES: usize = 64;
@@ -15,10 +15,11 @@ pub(crate) const LINE_BYTES: usize = 64;
 /// The size and alignment of the narrowest streaming store. Allocators promise no more.
 const STREAM_BYTES: usize = 16;
 
-/// What counts as a long row. A line that is streamed only in part is slow, and a row has up to two.
+/// What counts as a long row. A line that is streamed only in part is slow, and a row has up to
+/// two.
 const LEAST_ROW_BYTES: usize = 16 * LINE_BYTES;
 
-/// How many bytes to prefetch ahead in a run of memory. The hardware alone stops at every page.
+/// How many bytes to prefetch ahead in contiguous memory. The hardware alone stops at every page.
 pub(crate) const LOOKAHEAD: usize = 4096;
 
 /// Prefetches the pack that begins `ahead` bytes after `values`, whether or not it exists.
@@ -33,8 +34,9 @@ pub(crate) fn prefetch_ahead<T>(values: &[T], len: usize, ahead: usize) {
     prefetch_bytes(values.as_ptr().wrapping_byte_add(ahead).cast(), len * size_of::<T>());
 }
 
-/// Prefetches `len` elements, `ahead` bytes after column `col` of a row, going on in `next` where the
-/// row ends. It is for rows that are picked by an index, where what follows in memory is of no use.
+/// Prefetches `len` elements, `ahead` bytes after column `col` of a row, going on in `next` where
+/// the row ends. It is for rows that are picked by an index, where what follows in memory is of no
+/// use.
 #[inline(always)]
 pub(crate) fn prefetch_across<T>(row: &[T], next: *const T, [col, len]: [usize; 2], ahead: usize) {
     let col = col + row.len().min(ahead / size_of::<T>());
@@ -60,9 +62,9 @@ fn prefetch_pages(bytes: &[u8]) {
 }
 
 /// Scratch values for a task. They start on a cache line, so that no vector straddles two.
-pub(crate) struct Floats(Vec<f32>);
+pub(crate) struct AlignedFloats(Vec<f32>);
 
-impl Floats {
+impl AlignedFloats {
     const SLACK: usize = LINE_BYTES / size_of::<f32>();
 
     pub fn new(len: usize) -> Self {
@@ -132,7 +134,7 @@ impl Drop for Writer<'_> {
     }
 }
 
-/// A run of memory that is written once, from front to back. What does not fit is dropped.
+/// Contiguous memory that is written once, from front to back. What does not fit is dropped.
 pub(crate) struct Sink<'a, T> {
     rest: &'a mut [u8],
     /// Only for a sink of a [`Writer`], and if `rest` is aligned to `STREAM_BYTES` or empty.
@@ -162,13 +164,13 @@ impl<'a, T: Pod> Sink<'a, T> {
         T::narrow(pack, self);
     }
 
-    /// Appends the bytes of some vectors, at most those of a run of f32.
+    /// Appends the bytes of some vectors, at most those of a segment of f32.
     #[inline(always)]
     pub fn push_vectors<S: Simd>(&mut self, vectors: &[S::u8s]) {
         let (rest, len) = (std::mem::take(&mut self.rest), S::u8s::LEN);
         if rest.len() < vectors.len() * len {
             unlikely();
-            let mut staged = [0; RUN * size_of::<f32>()];
+            let mut staged = [0; QUANT_BLOCK * size_of::<f32>()];
             let staged = &mut staged[..vectors.len() * len];
             store::<S>(vectors, staged);
             return arch::copy_part(rest, &staged[..rest.len()]);
@@ -245,7 +247,8 @@ pub(crate) fn padded<'a, T: Pod, const N: usize>(
     spare: &'a mut MaybeUninit<[T; N]>,
 ) -> &'a [T; N] {
     if values.len() >= N {
-        // SAFETY: they are there. `first_chunk` would also test the address in every round of a loop.
+        // SAFETY: they are there. `first_chunk` would also test the address in every round of a
+        // loop.
         return unsafe { &*values.as_ptr().cast() };
     }
     unlikely();
@@ -303,7 +306,8 @@ mod arch {
                     let to = to.as_mut_ptr().cast::<__m128i>().add(i);
                     let part = _mm_loadu_si128(part.as_ptr().cast());
                     if level.as_avx2().is_some() {
-                        // The intrinsic has the SSE encoding, which stalls AVX code on Intel's CPUs.
+                        // The intrinsic has the SSE encoding, which stalls AVX code on Intel's
+                        // CPUs.
                         asm!(
                             "vmovntdq [{}], {}", in(reg) to, in(xmm_reg) part,
                             options(nostack, preserves_flags),
@@ -339,7 +343,7 @@ mod arch {
     }
 }
 
-/// Elsewhere both are left to the hardware. Arm's cores notice runs of stores and stream them.
+/// Elsewhere both are left to the hardware. Arm's cores notice consecutive stores and stream them.
 #[cfg(not(target_arch = "x86_64"))]
 mod arch {
     use fearless_simd::prelude::*;

@@ -33,11 +33,11 @@ pub(crate) use level::{
     LEVEL_VARIABLE, chosen_level, level, level_name, level_names, on_avx2, vectorize,
 };
 pub(crate) use memory::{
-    Floats, LINE_BYTES, LOOKAHEAD, Sink, Stores, padded, prefetch, prefetch_across, prefetch_ahead,
-    prefetch_bytes,
+    AlignedFloats, LINE_BYTES, LOOKAHEAD, Sink, Stores, padded, prefetch, prefetch_across,
+    prefetch_ahead, prefetch_bytes,
 };
-pub(crate) use order::Order;
-pub(crate) use pack::{Pack, RUN, STEP, at_least, at_most, lanewise};
+pub(crate) use order::LaneOrder;
+pub(crate) use pack::{Pack, QUANT_BLOCK, STEP, at_least, at_most, lanewise};
 use rayon::prelude::*;
 pub(crate) use shift::{origin, push_shifted, push_unshifted};
 pub(crate) use sum::RowSum;
@@ -59,9 +59,9 @@ pub(crate) fn copy_with(stores: Stores, from: View<'_, Dyn>, to: ViewMut<'_, Dyn
         // Without gaps, tasks can be of the best size however short or long the rows are.
         let (from, to) = (as_column(from), as_column_mut(to));
         let whole_lines = task_rows(element_bytes).next_multiple_of(LINE_BYTES);
-        row_blocks(to, whole_lines).for_each(|(run, to)| {
-            let shape = [1, run.len()];
-            let from = from.slice_rows(run).and_then(|from| from.reshape(shape));
+        row_blocks(to, whole_lines).for_each(|(elements, to)| {
+            let shape = [1, elements.len()];
+            let from = from.slice_rows(elements).and_then(|from| from.reshape(shape));
             copy_rows(stores, from.expect(NO_GAPS), 0, to.reshape(shape).expect(NO_GAPS));
         });
     } else {

@@ -7,15 +7,15 @@ use super::{Format, Pack, Sink, on_avx2};
 /// How a kernel's packs hold their elements. One that computes each element by itself is free to
 /// choose, as long as all its packs agree.
 #[derive(Clone, Copy)]
-pub(crate) struct Order<S> {
+pub(crate) struct LaneOrder<S> {
     simd: S,
-    /// The second and third run of four change places in every 16 elements. That is how AVX2
+    /// The second and third group of four change places in every 16 elements. That is how AVX2
     /// converts bf16 with the fewest instructions.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     shuffled: bool,
 }
 
-impl<S: Simd> Order<S> {
+impl<S: Simd> LaneOrder<S> {
     /// The fastest for a kernel that mostly reads `T`.
     #[inline(always)]
     pub fn best_for<T: Format>(simd: S) -> Self {

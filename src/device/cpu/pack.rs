@@ -17,8 +17,9 @@ pub(super) const MAX_LEN: usize = 64;
 /// The elements that a light kernel takes at a time, so that its loop costs little at any level.
 pub(crate) const STEP: usize = MAX_LEN;
 
-/// The elements that are quantised at a time: the longer side of every block.
-pub(crate) const RUN: usize = 128;
+/// The elements that are quantised at a time: the longer side of every block. So many of one row
+/// are a *segment*, as in the GEMMs' epilogues.
+pub(crate) const QUANT_BLOCK: usize = 128;
 
 /// Makes a pack from an expression in which the names of packs stand for one vector of each.
 macro_rules! lanewise {

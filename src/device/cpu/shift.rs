@@ -1,12 +1,12 @@
-//! Between bf16 and FP8 with scales that are powers of two. The product is exact, so a normal code is
-//! the value's own bits with another exponent, rounded and shifted. That takes half the instructions of
-//! the way through f32, or fewer.
+//! Between bf16 and FP8 with scales that are powers of two. The product is exact, so a normal code
+//! is the value's own bits with another exponent, rounded and shifted. That takes half the
+//! instructions of the way through f32, or fewer.
 
 use fearless_simd::f32x4;
 use fearless_simd::prelude::*;
 
 use super::format::vector;
-use super::{Code, Format, MODERATE_SCALES, RUN, Sink, on_avx2};
+use super::{Code, Format, MODERATE_SCALES, QUANT_BLOCK, Sink, on_avx2};
 use crate::bf16;
 
 /// How many binades the origin lies below the least normal code. What rounds to the origin's code
@@ -20,8 +20,8 @@ const fn dropped<Q: Code>() -> u32 {
     7 - Q::LAYOUT.mantissa_bits
 }
 
-/// What to take from the bits of a magnitude for this multiplier, a normal power of two. Nearly half
-/// a step is left for rounding. It must be positive, which it is unless the values are tiny.
+/// What to take from the bits of a magnitude for this multiplier, a normal power of two. Nearly
+/// half a step is left for rounding. It must be positive, which it is unless the values are tiny.
 #[inline(always)]
 pub(crate) fn origin<Q: Code>(multiplier: f32) -> i16 {
     let for_one = i32::from(Q::LAYOUT.least_exponent()) - depth::<Q>() as i32;
@@ -29,8 +29,8 @@ pub(crate) fn origin<Q: Code>(multiplier: f32) -> i16 {
     ((exponent << 7) + 1 - (1 << (dropped::<Q>() - 1))) as i16
 }
 
-/// Appends the codes of a run, with an [`origin`] for every `WIDTH` values, which must be in range.
-/// If any code is subnormal, it appends none and returns false.
+/// Appends the codes of a segment, with an [`origin`] for every `WIDTH` values, which must be in
+/// range. If any code is subnormal, it appends none and returns false.
 #[inline(always)]
 pub(crate) fn push_shifted<S: Simd, Q: Code, const WIDTH: usize>(
     simd: S,
@@ -40,8 +40,9 @@ pub(crate) fn push_shifted<S: Simd, Q: Code, const WIDTH: usize>(
 ) -> bool {
     let [bias, least_normal] =
         [depth::<Q>() - 1, depth::<Q>()].map(|binades| (binades << Q::LAYOUT.mantissa_bits) as u8);
-    let (mut codes, lanes) = ([S::u8s::splat(simd, 0); RUN / 16], S::u16s::LEN);
-    let (codes, mut least) = (&mut codes[..RUN / S::u8s::LEN], S::u8s::splat(simd, u8::MAX));
+    let (mut codes, lanes) = ([S::u8s::splat(simd, 0); QUANT_BLOCK / 16], S::u16s::LEN);
+    let (codes, mut least) =
+        (&mut codes[..QUANT_BLOCK / S::u8s::LEN], S::u8s::splat(simd, u8::MAX));
     for (i, codes) in codes.iter_mut().enumerate() {
         let x = [vector(simd, values, 2 * i).bitcast(), vector(simd, values, 2 * i + 1).bitcast()];
         let mut steps: [S::u16s; 2] = x;
@@ -65,17 +66,17 @@ pub(crate) fn push_shifted<S: Simd, Q: Code, const WIDTH: usize>(
     normal
 }
 
-/// Appends the bytes of a run of codes as bf16, with a scale for every 32. Unless all codes are
+/// Appends the bytes of a segment of codes as bf16, with a scale for every 32. Unless all codes are
 /// normal and all scales moderate powers of two, it appends nothing and returns false.
 #[inline(always)]
 pub(crate) fn push_unshifted<S: Simd, Q: Code, Out: Format>(
     simd: S,
-    codes: &[Q; RUN],
+    codes: &[Q; QUANT_BLOCK],
     scales: &[f32],
     out: &mut Sink<'_, Out>,
 ) -> bool {
     // Adding this, modulo 128, brings the codes that are not finite below the subnormal ones.
-    let (wrap, count) = (0x7F - Q::LAYOUT.largest_code, RUN / S::u8s::LEN);
+    let (wrap, count) = (0x7F - Q::LAYOUT.largest_code, QUANT_BLOCK / S::u8s::LEN);
     let mut least = S::u8s::splat(simd, u8::MAX);
     for i in 0..count {
         least = least.min((vector(simd, codes, i) + wrap) & 0x7F);
@@ -124,13 +125,15 @@ mod tests {
     use crate::device::cpu::vectorize;
     use crate::{F8E4M3, F8E5M2};
 
-    /// Each bf16 in range takes its turn in a run whose other codes are normal.
+    /// Each bf16 in range takes its turn in a segment whose other codes are normal.
     fn check<Q: Code, const WIDTH: usize>(exponents: [i32; 2]) {
-        let multipliers = Vec::from_iter((0..RUN / WIDTH).map(|i| 2f32.powi(exponents[i % 2])));
+        let multipliers =
+            Vec::from_iter((0..QUANT_BLOCK / WIDTH).map(|i| 2f32.powi(exponents[i % 2])));
         let origins = Vec::from_iter(multipliers.iter().map(|&m| origin::<Q>(m)));
         assert!(origins.iter().all(|&origin| origin > 0));
-        let ones: [_; RUN] = std::array::from_fn(|i| bf16::from_f32(1.0 / multipliers[i / WIDTH]));
-        let place = |bits: u16| usize::from(bits) * 37 % 131 % RUN;
+        let ones: [_; QUANT_BLOCK] =
+            std::array::from_fn(|i| bf16::from_f32(1.0 / multipliers[i / WIDTH]));
+        let place = |bits: u16| usize::from(bits) * 37 % 131 % QUANT_BLOCK;
         let product = |bits| bf16::from_bits(bits).to_f32() * multipliers[place(bits) / WIDTH];
         let products = Vec::from_iter((0..=0xFFFF).map(product));
         let expected: Vec<u8> = bytemuck::cast_vec(converted::<f32, Q>(&products));
@@ -142,7 +145,7 @@ mod tests {
                 if product.is_nan() || product.abs() > Q::LARGEST {
                     continue;
                 }
-                let (mut x, mut found, mut wanted) = (ones, [0; RUN], [one; RUN]);
+                let (mut x, mut found, mut wanted) = (ones, [0; QUANT_BLOCK], [one; QUANT_BLOCK]);
                 (x[place(bits)], wanted[place(bits)]) = (bf16::from_bits(bits), code);
                 let out = &mut Sink::new(&mut found).cast::<Q>();
                 if vectorize!(simd => push_shifted::<_, Q, WIDTH>(simd, &x, &origins, out)) {
@@ -152,7 +155,7 @@ mod tests {
                         (least_subnormal / 4.0..least_normal).contains(&product.abs()),
                         "{product}"
                     );
-                    assert_eq!(found, [0; RUN]);
+                    assert_eq!(found, [0; QUANT_BLOCK]);
                 }
             }
         });

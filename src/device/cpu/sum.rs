@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::pack::MAX_LEN;
-use super::{Order, Pack, Sink, lanewise};
+use super::{LaneOrder, Pack, Sink, lanewise};
 
 /// Column `c` goes to running sum `c % 64`, and those are folded in halves at the end.
 ///
@@ -14,17 +14,17 @@ pub(crate) struct RowSum([f32; MAX_LEN]);
 impl RowSum {
     pub const ZERO: Self = Self([0.0; MAX_LEN]);
 
-    /// Adds the terms of the row's pack with this number.
+    /// Adds the values of the row's pack with this number.
     #[inline(always)]
-    pub fn add<S: Simd>(&mut self, simd: S, number: usize, terms: Pack<S>) {
+    pub fn add<S: Simd>(&mut self, simd: S, number: usize, values: Pack<S>) {
         let sums = &mut self.0[number * Pack::<S>::LEN % MAX_LEN..][..Pack::<S>::LEN];
         let before = Pack::load(simd, sums);
-        Sink::new(sums).push(lanewise!(before, terms => before + terms));
+        Sink::new(sums).push(lanewise!(before, values => before + values));
     }
 
-    /// The sum of terms that came in this order.
+    /// The sum of values that came in this order.
     #[inline(always)]
-    pub fn total<S: Simd>(mut self, order: Order<S>) -> f32 {
+    pub fn total<S: Simd>(mut self, order: LaneOrder<S>) -> f32 {
         for sums in self.0.chunks_exact_mut(Pack::<S>::LEN) {
             let ordered = order.load(sums);
             Sink::new(sums).push(ordered);

@@ -24,7 +24,7 @@ pub(crate) fn ranges(len: usize, step: usize) -> impl IndexedParallelIterator<It
     (0..len).into_par_iter().step_by(step).map(move |start| start..len.min(start + step))
 }
 
-/// Cuts a view into runs of `rows` rows, each with its place. An empty view has none.
+/// Cuts a view into blocks of `rows` rows, each with its place. An empty view has none.
 pub(crate) fn row_blocks<'a, T: Send>(
     view: ViewMut<'a, T>,
     rows: usize,
@@ -32,7 +32,7 @@ pub(crate) fn row_blocks<'a, T: Send>(
     let region = view.region;
     ranges(if region.is_empty() { 0 } else { region.rows }, rows).map(move |rows| {
         let part = Region { data: region.row_start(rows.start), rows: rows.len(), ..region };
-        // SAFETY: the view lent its rows uniquely, the runs are disjoint, and each is made once.
+        // SAFETY: the view lent its rows uniquely, the blocks are disjoint, and each is made once.
         (rows, unsafe { ViewMut::wrap(part) })
     })
 }

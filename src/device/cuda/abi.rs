@@ -3,16 +3,16 @@
 
 pub const kWarpSize: Geometry = 32;
 pub const kBlockThreads: Geometry = 128;
-pub const kMostStripThreads: Geometry = 256;
-pub const kStripCols: Geometry = 1024;
+pub const kMaxWarpTileThreads: Geometry = 256;
+pub const kWarpTileCols: Geometry = 1024;
 pub const kRowThreads: Geometry = 256;
 pub const kPackBytes: Geometry = 16;
 pub const kQuantBlock: Geometry = 128;
 pub const kNarrowBlock: Geometry = 32;
-pub const kBandRows: Geometry = 4;
-pub const kBandCols: Geometry = 256;
-pub const kScaleSlots: Geometry = 4;
-pub const kSquareThreads: Geometry = 256;
+pub const kRowQuantTileRows: Geometry = 4;
+pub const kRowQuantTileCols: Geometry = 256;
+pub const kStagedScales: Geometry = 4;
+pub const kBlockTileThreads: Geometry = 256;
 pub const kListLength: Geometry = 256;
 pub const kMaxTopk: Geometry = 32;
 pub const kMaxExperts: Geometry = 4096;
@@ -31,10 +31,10 @@ pub struct IndexArg {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct Sweep {
+pub struct TileGrid {
     pub rows: i64,
     pub cols: i64,
-    pub strips_per_row: u32,
+    pub tiles_per_row: u32,
     pub row_limit: *const i32,
 }
 #[repr(C)]
@@ -106,7 +106,7 @@ pub struct QuantizedArg {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct UnzipRows {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub out_rows: i64,
     pub plan: PlanArg,
     pub window: TokenWindow,
@@ -114,28 +114,28 @@ pub struct UnzipRows {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct SquareGrid {
-    pub sweep: Sweep,
-    pub runs_down: u32,
-    pub run_rows: u32,
-    pub run_cols: u32,
+pub struct BlockTileGrid {
+    pub tile_grid: TileGrid,
+    pub blocks_down: u32,
+    pub rows_per_block: u32,
+    pub cols_per_block: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct LinesArg {
-    pub are_rows: u32,
-    pub whole_square: u32,
+pub struct QuantAxisArg {
+    pub rowwise: u32,
+    pub is_2d: u32,
     pub log2_length: u32,
-    pub gathers: u32,
-    pub log2_slots: u32,
-    pub slots_first: u32,
+    pub batches_scales: u32,
+    pub log2_staged: u32,
+    pub line_major: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct SquareOutputs {
-    pub grid: SquareGrid,
-    pub forms: [QuantizedArg; 2usize],
-    pub lines: [LinesArg; 2usize],
+pub struct BlockTileOutputs {
+    pub grid: BlockTileGrid,
+    pub matrices: [QuantizedArg; 2usize],
+    pub axes: [QuantAxisArg; 2usize],
     pub group_offsets: *const i32,
     pub groups: i32,
     pub is_e5m2: u32,
@@ -154,14 +154,14 @@ pub struct IdsArg {
     pub fault: FaultArg,
 }
 pub const kPaddingTiles: WorkspaceSizes = 1024;
-pub const kLossParts: WorkspaceSizes = 4096;
+pub const kLossPartials: WorkspaceSizes = 4096;
 pub type WorkspaceSizes = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Workspace {
     pub live_tokens: [i32; 1024usize],
-    pub live_runs: [i32; 1024usize],
-    pub loss_parts: [f32; 4096usize],
+    pub live_sequences: [i32; 1024usize],
+    pub loss_partials: [f32; 4096usize],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -169,8 +169,8 @@ pub struct PaddingArg {
     pub mask: MatrixArg,
     pub workspace: *mut Workspace,
     pub tokens: i32,
-    pub run_tokens: i32,
-    pub runs: i32,
+    pub sequence_len: i32,
+    pub sequences: i32,
     pub tile_tokens: i32,
     pub tiles: i32,
 }
@@ -178,7 +178,7 @@ pub struct PaddingArg {
 #[derive(Debug, Copy, Clone)]
 pub struct CountsArg {
     pub data: *mut ::std::os::raw::c_void,
-    pub run_stride: i64,
+    pub sequence_stride: i64,
     pub expert_stride: i64,
     pub is_i64: u32,
 }

@@ -89,33 +89,33 @@ impl Grid {
         Self::threads(warps.saturating_mul(abi::kWarpSize as usize))
     }
 
-    /// A warp for each strip of `strip_cols` columns.
-    pub fn sweep(
+    /// A warp for each tile of `tile_cols` columns.
+    pub fn warp_tiles(
         shape: [usize; 2],
-        strip_cols: u32,
+        tile_cols: u32,
         row_limit: Option<View<'_, i32>>,
-    ) -> Result<(Self, abi::Sweep)> {
-        let sweep = abi::Sweep::new(shape, strip_cols, row_limit);
-        let warps = shape[0] * shape[1].div_ceil(strip_cols as usize);
-        Ok((Self { lone_warps: Some(warps as u32), ..Self::warps(warps)? }, sweep))
+    ) -> Result<(Self, abi::TileGrid)> {
+        let tile_grid = abi::TileGrid::new(shape, tile_cols, row_limit);
+        let warps = shape[0] * shape[1].div_ceil(tile_cols as usize);
+        Ok((Self { lone_warps: Some(warps as u32), ..Self::warps(warps)? }, tile_grid))
     }
 
     /// A warp for each tile of the kernels for blocks along rows.
-    pub fn bands(
+    pub fn row_quant_tiles(
         shape: [usize; 2],
         row_limit: Option<View<'_, i32>>,
-    ) -> Result<(Self, abi::Sweep)> {
-        let bands = [shape[0].div_ceil(abi::kBandRows as usize), shape[1]];
+    ) -> Result<(Self, abi::TileGrid)> {
+        let tile_rows_and_cols = [shape[0].div_ceil(abi::kRowQuantTileRows as usize), shape[1]];
         Ok((
-            Self::sweep(bands, abi::kBandCols, None)?.0,
-            abi::Sweep::new(shape, abi::kBandCols, row_limit),
+            Self::warp_tiles(tile_rows_and_cols, abi::kRowQuantTileCols, None)?.0,
+            abi::TileGrid::new(shape, abi::kRowQuantTileCols, row_limit),
         ))
     }
 
-    /// A block for each row, with a warp for each strip as far as they go: see `row_block.cuh`.
-    pub fn row_blocks([rows, cols]: [usize; 2], strip_cols: u32) -> Result<Self> {
+    /// A block for each row, with a warp for each tile as far as they go: see `row_block.cuh`.
+    pub fn row_blocks([rows, cols]: [usize; 2], tile_cols: u32) -> Result<Self> {
         let most = (abi::kRowThreads / abi::kWarpSize) as usize;
-        let warps = cols.div_ceil(strip_cols as usize).clamp(1, most);
+        let warps = cols.div_ceil(tile_cols as usize).clamp(1, most);
         Self::blocks(rows, warps as u32 * abi::kWarpSize)
     }
 
@@ -128,17 +128,13 @@ impl Grid {
     }
 }
 
-impl abi::Sweep {
-    /// A grid that could be launched has so few strips that their number fits.
-    pub fn new(
-        [rows, cols]: [usize; 2],
-        strip_cols: u32,
-        row_limit: Option<View<'_, i32>>,
-    ) -> Self {
+impl abi::TileGrid {
+    /// A grid that could be launched has so few tiles that their number fits.
+    pub fn new([rows, cols]: [usize; 2], tile_cols: u32, row_limit: Option<View<'_, i32>>) -> Self {
         Self {
             rows: rows as i64,
             cols: cols as i64,
-            strips_per_row: cols.div_ceil(strip_cols as usize) as u32,
+            tiles_per_row: cols.div_ceil(tile_cols as usize) as u32,
             row_limit: row_limit.map_or(std::ptr::null(), |limit| limit.as_ptr()),
         }
     }
@@ -217,7 +213,8 @@ impl From<QuantizedView<'_, Dyn>> for abi::QuantizedArg {
 /// The buffers of a list that one launch can take.
 pub(crate) const LIST_LENGTH: usize = abi::kListLength as usize;
 
-/// Cuts a list into runs that one launch can take: of one stride, and short enough.
+/// Cuts a list into parts that one launch can take: of one stride, and short enough.
 pub(crate) fn launch_lists(list: &[Region]) -> impl Iterator<Item = &[Region]> {
-    list.chunk_by(|a, b| a.stride == b.stride).flat_map(|run| run.chunks(LIST_LENGTH))
+    list.chunk_by(|a, b| a.stride == b.stride)
+        .flat_map(|same_stride| same_stride.chunks(LIST_LENGTH))
 }

@@ -1,4 +1,4 @@
-//! cuBLAS: the stream's handle, made on first use, and its products.
+//! cuBLAS: the stream's handle, made on first use, and its GEMMs.
 //!
 //! The functions are looked up here and not by cudarc, which panics at a missing one and declares
 //! only those of the CUDA version that it assumes.
@@ -36,7 +36,7 @@ macro_rules! functions {
 }
 pub(super) use functions;
 
-functions!(Functions from library::cublas_function {
+functions!(BlasFunctions from library::cublas_function {
     cublasCreate_v2(*mut Handle) -> Status;
     cublasDestroy_v2(Handle) -> Status;
     cublasSetStream_v2(Handle, Handle) -> Status;
@@ -49,7 +49,7 @@ functions!(Functions from library::cublas_function {
 });
 
 // From CUDA 12.5 on.
-functions!(Grouped from library::cublas_function {
+functions!(GroupedFunctions from library::cublas_function {
     cublasGemmGroupedBatchedEx(
         Handle, *const Operation, *const Operation, *const c_int, *const c_int, *const c_int,
         *const f32, *const u64, DataType, *const c_int, *const u64, DataType, *const c_int,
@@ -59,8 +59,8 @@ functions!(Grouped from library::cublas_function {
 
 pub(super) struct Blas {
     handle: Handle,
-    functions: Functions,
-    grouped: Option<Grouped>,
+    functions: BlasFunctions,
+    grouped: Option<GroupedFunctions>,
 }
 
 // SAFETY: a handle may be used by any thread, and the context's mutex admits one at a time.
@@ -85,11 +85,11 @@ pub(super) fn data_type(region: Region) -> DataType {
 
 impl Blas {
     fn new(cuda: &Cuda) -> Result<Self> {
-        let (functions, mut handle) = (Functions::find()?, null_mut());
+        let (functions, mut handle) = (BlasFunctions::find()?, null_mut());
         // SAFETY: the pointer is to a live value.
         check(unsafe { (functions.cublasCreate_v2)(&mut handle) })?;
-        let blas = Self { handle, functions, grouped: Grouped::find().ok() };
-        // Without this, cuBLAS may add the parts of a split product in the output's precision.
+        let blas = Self { handle, functions, grouped: GroupedFunctions::find().ok() };
+        // Without this, cuBLAS may add the partials of split-K in the output's precision.
         let math = Math::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle is new, and the stream belongs to the current CUDA context.
         unsafe {
@@ -107,9 +107,9 @@ impl Drop for Blas {
     }
 }
 
-/// One product in cuBLAS's terms: `C = op(A) · op(B)`, in column-major matrices.
+/// One GEMM in cuBLAS's terms: `C = op(A) · op(B)`, in column-major matrices.
 #[derive(Clone, Copy)]
-pub(crate) struct Gemm {
+pub(crate) struct CublasGemm {
     operations: [Operation; 2],
     /// m, n and k.
     sizes: [c_int; 3],
@@ -119,8 +119,9 @@ pub(crate) struct Gemm {
     strides: [c_int; 3],
 }
 
-impl Gemm {
-    /// `out = a · b` for row-major f32 or bf16 matrices. Each factor says whether it is transposed.
+impl CublasGemm {
+    /// `out = a · b` for row-major f32 or bf16 matrices. Each operand says whether it is
+    /// transposed.
     pub fn new([a, b]: [(Region, bool); 2], out: Region) -> Result<Self> {
         // cuBLAS sees each matrix transposed: outᵀ = bᵀ · aᵀ.
         let (matrices, k) = ([b.0, a.0, out], if a.1 { a.0.rows } else { a.0.cols });
@@ -140,10 +141,11 @@ impl Gemm {
         })
     }
 
-    /// Two products that add up to this one, if cuBLAS 12.6.3 to 13.7 might lose its last terms.
+    /// Two GEMMs that add up to this one, if cuBLAS 12.6.3 to 13.7 might lose the end of K.
     ///
-    /// They deal out a bf16 sum in steps of 64 terms, and drop what is left over if the steps divide
-    /// evenly among more parts than that. A bf16 result is left alone: it would be rounded twice.
+    /// Their split-K deals out a bf16 sum in steps of 64, and drop what is left over if the steps
+    /// divide evenly among more parts than that. A bf16 result is left alone: it would be rounded
+    /// twice.
     fn split_off_remainder(&self) -> Option<[Self; 2]> {
         const STEP: c_int = 64;
         /// Losses have been reported with 15 steps in a part, or more.
@@ -155,7 +157,7 @@ impl Gemm {
             && left != 0
             && (left + 1..=steps / FEWEST_STEPS).any(|parts| steps % parts == 0);
         let mut rest = Self { sizes: [m, n, left], ..*self };
-        // A term is a column of op(A) and a row of op(B).
+        // K counts the columns of op(A) and the rows of op(B).
         for (i, by_columns) in [Operation::CUBLAS_OP_N, Operation::CUBLAS_OP_T].iter().enumerate() {
             let apart = if self.operations[i] == *by_columns { self.strides[i] } else { 1 };
             let skipped = (k - left) as usize * apart as usize * DType::BF16.size();
@@ -178,12 +180,13 @@ impl Cuda {
     ///
     /// # Safety
     /// The matrices must be this stream's, with shapes that fit, and C must be lent for writing.
-    pub unsafe fn gemm(&self, gemm: &Gemm, beta: f32) -> Result<()> {
+    pub unsafe fn gemm(&self, gemm: &CublasGemm, beta: f32) -> Result<()> {
         if let Some([most, rest]) = gemm.split_off_remainder() {
             // SAFETY: both lie within the matrices that the caller vouches for.
             return unsafe { self.gemm(&most, beta).and_then(|()| self.gemm(&rest, 1.0)) };
         }
-        let Gemm { operations, sizes: [m, n, k], addresses: [a, b, c], types, strides } = *gemm;
+        let CublasGemm { operations, sizes: [m, n, k], addresses: [a, b, c], types, strides } =
+            *gemm;
         self.with_handle(&self.blas, Blas::new, |blas| {
             // SAFETY: the caller vouches for the matrices. The scalars are read before it returns.
             check(unsafe {
@@ -216,20 +219,20 @@ impl Cuda {
         self.with_handle(&self.blas, Blas::new, |blas| Ok(blas.grouped.is_some()))
     }
 
-    /// Enqueues 1 to [`LIST_LENGTH`] products of one kind in one call, and says whether cuBLAS could.
+    /// Enqueues 1 to [`LIST_LENGTH`] GEMMs of one kind in one call, and says whether cuBLAS could.
     ///
     /// # Safety
-    /// As for [`gemm`](Self::gemm). The outputs must not overlap, and each product must
+    /// As for [`gemm`](Self::gemm). The outputs must not overlap, and each GEMM must
     /// [suit](Gemm::can_be_grouped) the call. `table`, on the device, must get the address of every
     /// A, then of every B, then of every C, before the call runs, and keep them until it has.
     pub unsafe fn grouped_gemm(
         &self,
-        gemms: &[Gemm],
+        gemms: &[CublasGemm],
         table: *const u64,
         beta: f32,
     ) -> Result<bool> {
-        // Each product is a group of its own. All arrays but the three of pointers are on the host.
-        let list = |field: fn(&Gemm) -> [c_int; 3]| {
+        // Each GEMM is a group of its own. All arrays but the three of pointers are on the host.
+        let list = |field: fn(&CublasGemm) -> [c_int; 3]| {
             [0, 1, 2].map(|i| -> [c_int; LIST_LENGTH] {
                 std::array::from_fn(|at| gemms.get(at).map_or(0, |gemm| field(gemm)[i]))
             })

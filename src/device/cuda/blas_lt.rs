@@ -1,4 +1,4 @@
-//! cuBLASLt's FP8 product with a scale for every 128 terms. **It has not run on hardware.**
+//! cuBLASLt's FP8 GEMM with a scale for every 128 elements along K. **It has not run on hardware.**
 //!
 //! The rules are those of the cuBLAS manual, under `cublasLtMatmul` and "128-element 1D and 128x128
 //! 2D Block Scaling For FP8 Data Types". The constants are those of `cublasLt.h`.
@@ -31,9 +31,9 @@ const MAX_WORKSPACE_BYTES: c_int = 1;
 const REDUCTION_SCHEME_MASK: c_int = 3;
 const MIN_ALIGNMENT_BYTES: [c_int; 4] = [5, 6, 7, 8];
 
-/// `CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE`: the parts of a split product are added in f32.
+/// `CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE`: the partials of split-K are added in f32.
 const REDUCE_IN_F32: u32 = 2;
-/// `CUBLASLT_REDUCTION_SCHEME_NONE`: the product is not split.
+/// `CUBLASLT_REDUCTION_SCHEME_NONE`: there is no split-K.
 const NEVER_SPLIT: u32 = 0;
 
 /// `cublasLtMatmulMatrixScale_t`, for codes `[rows, k]` and L = ⌈k / 128⌉.
@@ -41,14 +41,14 @@ const NEVER_SPLIT: u32 = 0;
 #[repr(i32)]
 pub(crate) enum Scaling {
     /// `VEC128_32F`: f32 `[L, rows]` without gaps.
-    Rows = 4,
+    Vec128 = 4,
     /// `BLK128x128_32F`: f32 `[⌈rows / 128⌉, L]`, with L rounded up to a multiple of 4.
-    Squares = 5,
+    Block128x128 = 5,
 }
 
-/// Row-major e4m3 codes whose rows a product sums along, and their scales.
+/// Row-major e4m3 codes whose rows a GEMM sums along, and their scales.
 #[derive(Clone, Copy)]
-pub(crate) struct Scaled {
+pub(crate) struct ScaledOperand {
     pub codes: Region,
     pub scales: *const f32,
     pub scaling: Scaling,
@@ -65,7 +65,7 @@ struct Heuristic {
     reserved: [c_int; 4],
 }
 
-functions!(Functions from library::cublas_lt_function {
+functions!(BlasLtFunctions from library::cublas_lt_function {
     cublasLtGetVersion() -> usize;
     cublasLtCreate(*mut Handle) -> Status;
     cublasLtDestroy(Handle) -> Status;
@@ -120,7 +120,7 @@ impl Drop for Owned {
 
 pub(super) struct BlasLt {
     handle: Owned,
-    functions: Functions,
+    functions: BlasLtFunctions,
 }
 
 impl BlasLt {
@@ -129,17 +129,17 @@ impl BlasLt {
         let (major, minor) = capability.during("reading the GPU's architecture")?;
         if (major, minor) != (9, 0) {
             return Err(unavailable(format!(
-                "cuBLASLt's block-scaled FP8 product needs an sm_90 GPU such as the H100, but {} \
+                "cuBLASLt's block-scaled FP8 GEMM needs an sm_90 GPU such as the H100, but {} \
                  is sm_{major}{minor}",
                 cuda.name()
             )));
         }
-        let functions = Functions::find()?;
+        let functions = BlasLtFunctions::find()?;
         // SAFETY: it has no preconditions.
         let version = unsafe { (functions.cublasLtGetVersion)() };
         if version < FIRST_VERSION {
             return Err(unavailable(format!(
-                "the block-scaled FP8 product needs cuBLASLt 12.9 or later, but this is {}.{}",
+                "the block-scaled FP8 GEMM needs cuBLASLt 12.9 or later, but this is {}.{}",
                 version / 10_000,
                 version / 100 % 100
             )));
@@ -161,7 +161,7 @@ impl BlasLt {
     }
 
     /// `Aᵀ · B`, the only form that FP8 has on Hopper. Fast accumulation stays off.
-    fn operation(&self, factors: [Scaled; 2]) -> Result<Owned> {
+    fn operation(&self, operands: [ScaledOperand; 2]) -> Result<Owned> {
         let (f, compute) = (&self.functions, Compute::CUBLAS_COMPUTE_32F);
         // SAFETY: the pointer is to a live value.
         let create =
@@ -174,8 +174,8 @@ impl BlasLt {
             // SAFETY: the setter is the operation's.
             unsafe {
                 operation.set(set, TRANSPOSE[i], transpose)?;
-                operation.set(set, SCALE_MODE[i], factors[i].scaling)?;
-                operation.set(set, SCALE_POINTER[i], factors[i].scales)?;
+                operation.set(set, SCALE_MODE[i], operands[i].scaling)?;
+                operation.set(set, SCALE_POINTER[i], operands[i].scales)?;
             }
         }
         Ok(operation)
@@ -186,7 +186,7 @@ impl BlasLt {
         // SAFETY: the pointer is to a live value.
         let create = |at| unsafe { (f.cublasLtMatmulPreferenceCreate)(at) };
         let preference = Owned::new(create, f.cublasLtMatmulPreferenceDestroy)?;
-        // Before 13.8, a split product can lose the terms after its last whole block.
+        // Before 13.8, split-K can lose what follows K's last whole block.
         let schemes =
             if matrices[0].cols.is_multiple_of(128) { REDUCE_IN_F32 } else { NEVER_SPLIT };
         // SAFETY: the setter is the preference's.
@@ -203,7 +203,7 @@ impl BlasLt {
 }
 
 impl Cuda {
-    /// Fails, and says why, unless the GPU and the library have the block-scaled product.
+    /// Fails, and says why, unless the GPU and the library have the block-scaled GEMM.
     pub fn expect_scaled_gemm(&self) -> Result<()> {
         self.with_handle(&self.blas_lt, BlasLt::new, |_| Ok(()))
     }
@@ -216,7 +216,7 @@ impl Cuda {
     /// lent for writing.
     pub unsafe fn scaled_gemm(
         &self,
-        [x, weight]: [Scaled; 2],
+        [x, weight]: [ScaledOperand; 2],
         (out, beta): (Region, f32),
         workspace: Region,
     ) -> Result<()> {
@@ -245,7 +245,7 @@ impl Cuda {
             })?;
             if found == 0 || best.state != 0 {
                 let ([m, k], n) = (x.codes.shape(), out.cols);
-                let message = format!("cuBLASLt has no FP8 product of [{m}, {k}] and [{k}, {n}]");
+                let message = format!("cuBLASLt has no FP8 GEMM of [{m}, {k}] and [{k}, {n}]");
                 return Err(Error::new(ErrorKind::Device, message));
             }
             // SAFETY: the caller vouches for the memory, which the descriptors describe. They and

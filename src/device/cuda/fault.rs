@@ -29,12 +29,12 @@ struct Record {
 const _: () = assert!(size_of::<Record>() == size_of::<abi::FaultRecord>());
 
 #[derive(Clone, Copy)]
-pub(super) struct FaultSlot {
+pub(super) struct FaultHandle {
     record: &'static Record,
     device_address: usize,
 }
 
-impl FaultSlot {
+impl FaultHandle {
     pub fn arg(self, site: Site) -> abi::FaultArg {
         let mut sites = lock(&SITES);
         let number = sites.iter().position(|&known| known == site).unwrap_or_else(|| {
@@ -76,25 +76,25 @@ impl FaultSlot {
 /// Clear slots that no context uses. Their memory is never freed, so a CUDA graph that outlives
 /// its context still has somewhere to write.
 #[derive(Default)]
-pub(super) struct FaultPool(Mutex<Vec<FaultSlot>>);
+pub(super) struct FaultPool(Mutex<Vec<FaultHandle>>);
 
 impl FaultPool {
-    pub fn take(&self, context: &CudaContext) -> Result<FaultSlot> {
+    pub fn take(&self, context: &CudaContext) -> Result<FaultHandle> {
         let mut free = lock(&self.0);
         loop {
             match free.pop() {
-                Some(slot) => return Ok(slot),
+                Some(handle) => return Ok(handle),
                 None => *free = allocate(context).during("mapping host memory for the GPU")?,
             }
         }
     }
 
-    pub fn give_back(&self, slot: FaultSlot) {
-        lock(&self.0).push(slot);
+    pub fn give_back(&self, handle: FaultHandle) {
+        lock(&self.0).push(handle);
     }
 }
 
-fn allocate(context: &CudaContext) -> Result<Vec<FaultSlot>, result::DriverError> {
+fn allocate(context: &CudaContext) -> Result<Vec<FaultHandle>, result::DriverError> {
     context.bind_to_thread()?;
     let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP | sys::CU_MEMHOSTALLOC_PORTABLE;
     let mut device_address = 0;
@@ -107,6 +107,6 @@ fn allocate(context: &CudaContext) -> Result<Vec<FaultSlot>, result::DriverError
         std::slice::from_raw_parts(host.cast::<Record>(), BATCH)
     };
     let addresses = (device_address as usize..).step_by(size_of::<Record>());
-    let slots = records.iter().zip(addresses);
-    Ok(slots.map(|(record, device_address)| FaultSlot { record, device_address }).collect())
+    let handles = records.iter().zip(addresses);
+    Ok(handles.map(|(record, device_address)| FaultHandle { record, device_address }).collect())
 }

@@ -63,8 +63,8 @@ pub(super) struct Gpu {
     /// The most that a block can ask for.
     pub shared_bytes: u32,
     pub faults: FaultPool,
-    /// The tensor-core kernels that have given known answers here, by their operands' type.
-    pub proven_gemms: Mutex<HashSet<(GemmBackend, DType)>>,
+    /// The tensor-core kernels that have passed their self-test here, by their operands' type.
+    pub tested_gemms: Mutex<HashSet<(GemmBackend, DType)>>,
     modules: HashMap<&'static str, sys::CUmodule>,
     functions: Mutex<HashMap<Kernel, sys::CUfunction>>,
 }
@@ -164,7 +164,7 @@ impl Gpu {
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u32,
             faults: FaultPool::default(),
-            proven_gemms: Mutex::default(),
+            tested_gemms: Mutex::default(),
             modules,
             functions: Mutex::default(),
         })

@@ -25,9 +25,10 @@ impl Graph {
     /// Enqueues the work, on whatever its matrices hold by then.
     ///
     /// # Safety
-    /// The graph has only addresses. Whatever the work read or wrote, but for the scratch memory that
-    /// it took itself, must still be alive, and nothing else may be writing to it from another stream.
-    /// That includes the weights, the [`MoeLayer`](crate::layer::MoeLayer) and earlier plans.
+    /// The graph has only addresses. Whatever the work read or wrote, but for the scratch memory
+    /// that it took itself, must still be alive, and nothing else may be writing to it from another
+    /// stream. That includes the weights, the [`MoeLayer`](crate::layer::MoeLayer) and earlier
+    /// plans.
     pub unsafe fn replay(&self) -> Result<()> {
         self.ctx.op("replay")?;
         if let Some(cuda) = self.ctx.as_cuda() {
@@ -49,12 +50,12 @@ impl Context {
     /// The work may take [scratch memory](crate::Matrix::scratch), as a layer does. The graph keeps
     /// that memory from all other use. Matrices that `work` returns are filled by each replay.
     ///
-    /// It must not wait for the device. A [layer](crate::layer::MoeLayer) doesn't, on one rank, with
-    /// this crate's experts and GEMM kernels, and without sub-batches.
+    /// It must not wait for the device. A [layer](crate::layer::MoeLayer) doesn't, on one rank,
+    /// with this crate's experts and GEMM kernels, and without sub-batches.
     ///
     /// # Safety
-    /// Until the graph has been replayed, what `work` made holds anything. No op may get a plan, indices
-    /// or a layer's saved values from it before then, since kernels trust their tables.
+    /// Until the graph has been replayed, what `work` made holds anything. No op may get a plan,
+    /// indices or a layer's saved values from it before then, since kernels trust their tables.
     ///
     /// ```no_run
     /// # use fused_moe::{Context, Matrix, View, ops};

@@ -25,17 +25,17 @@ use std::time::Duration;
 
 pub(crate) use args::{Grid, Kernel, LIST_LENGTH, launch_lists};
 use blas::Blas;
-pub(crate) use blas::Gemm;
+pub(crate) use blas::CublasGemm;
 use blas_lt::BlasLt;
-pub(crate) use blas_lt::{Scaled, Scaling};
+pub(crate) use blas_lt::{ScaledOperand, Scaling};
 use cudarc::driver::{CudaStream, DriverError, result, sys};
-use fault::FaultSlot;
+use fault::FaultHandle;
 use gpu::Gpu;
 pub(crate) use gpu::WGMMA_MODULE;
 pub(super) use gpu::device_count;
 pub use graph::Graph;
 pub(super) use graph::SideStream;
-pub(crate) use order::{Order, place_of};
+pub(crate) use order::{StreamOrder, place_of};
 pub(crate) use pinned::Mapped;
 pub(super) use pinned::Pinned;
 use shape::LaunchShape;
@@ -53,13 +53,13 @@ pub(crate) struct Cuda {
     readback: Mutex<readback::Readback>,
     gpu: Arc<Gpu>,
     stream: Arc<CudaStream>,
-    order: Order,
-    fault: FaultSlot,
+    order: StreamOrder,
+    fault: FaultHandle,
     workspace: Mutex<Workspace>,
     pub shape: LaunchShape,
     pub(super) gemm_backend: Mutex<GemmBackend>,
-    /// Whether this is the context in which the GEMM kernels are tried on known answers.
-    pub is_on_trial: bool,
+    /// Whether this is the context in which the GEMM kernels run their self-test.
+    pub is_self_test: bool,
     /// How many graphs have been replayed.
     replays: AtomicU64,
 }
@@ -115,7 +115,7 @@ impl Cuda {
 
     pub fn on_stream(stream: Arc<CudaStream>) -> Result<Self> {
         ensure!(
-            !Order::of(&stream).is_per_thread(),
+            !StreamOrder::of(&stream).is_per_thread(),
             "the per-thread default stream is another stream on each thread, so it cannot order a \
              context's work: use `new_stream` or `default_stream`"
         );
@@ -138,34 +138,35 @@ impl Cuda {
             blas: Mutex::default(),
             blas_lt: Mutex::default(),
             readback: Mutex::default(),
-            order: Order::of(&stream),
+            order: StreamOrder::of(&stream),
             fault: gpu.faults.take(&gpu.context)?,
             gpu,
             stream,
             workspace,
             shape: LaunchShape::default(),
             gemm_backend,
-            is_on_trial: false,
+            is_self_test: false,
             replays: AtomicU64::new(0),
         })
     }
 
-    /// Another context on this stream, which runs GEMM kernels that are not yet proven.
-    pub fn for_trial(&self, backend: GemmBackend) -> Result<Self> {
+    /// Another context on this stream, which runs GEMM kernels that have not yet passed their
+    /// self-test.
+    pub fn for_self_test(&self, backend: GemmBackend) -> Result<Self> {
         self.bind()?;
         ensure!(
             !is_captured(&self.stream)?,
             "a graph cannot hold that: make the call once before the capture"
         );
-        let mut trial = Self::new(self.gpu.clone(), self.stream.clone())?;
-        trial.gemm_backend = Mutex::new(backend);
-        trial.is_on_trial = true;
-        Ok(trial)
+        let mut self_test = Self::new(self.gpu.clone(), self.stream.clone())?;
+        self_test.gemm_backend = Mutex::new(backend);
+        self_test.is_self_test = true;
+        Ok(self_test)
     }
 
-    /// The tensor-core kernels that have given known answers on this GPU.
-    pub fn proven_gemms(&self) -> MutexGuard<'_, HashSet<(GemmBackend, DType)>> {
-        lock(&self.gpu.proven_gemms)
+    /// The tensor-core kernels that have passed their self-test on this GPU.
+    pub fn tested_gemms(&self) -> MutexGuard<'_, HashSet<(GemmBackend, DType)>> {
+        lock(&self.gpu.tested_gemms)
     }
 
     /// A launch with fewer blocks leaves some idle.
@@ -190,7 +191,7 @@ impl Cuda {
         &self.gpu.name
     }
 
-    pub fn order(&self) -> Order {
+    pub fn order(&self) -> StreamOrder {
         self.order
     }
 

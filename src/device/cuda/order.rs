@@ -13,11 +13,11 @@ const PER_THREAD_STREAM: usize = 2;
 
 /// The thread whose default stream is meant, if the handle does not say which stream it is.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Order(Option<ThreadId>);
+pub(crate) struct StreamOrder(Option<ThreadId>);
 
 /// The place of memory that this thread uses on a stream.
 pub(crate) fn place_of(stream: &CudaStream) -> Place {
-    Order::of(stream).place(stream)
+    StreamOrder::of(stream).place(stream)
 }
 
 /// cudarc keeps the error of a `Drop`, and its next call returns that and does nothing. This makes
@@ -29,7 +29,7 @@ pub(super) fn despite_kept_error(
     stream.context().check_err().and(call())
 }
 
-impl Order {
+impl StreamOrder {
     pub(super) fn of(stream: &CudaStream) -> Self {
         Self((stream.cu_stream().addr() == PER_THREAD_STREAM).then(|| thread::current().id()))
     }

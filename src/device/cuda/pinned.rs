@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
-use super::{Cuda, During, Order};
+use super::{Cuda, During, StreamOrder};
 use crate::Result;
 
 /// No copy is in flight while this is borrowed or dropped: those with the host wait for the device.
@@ -54,7 +54,7 @@ pub(crate) struct Mapped {
     pinned: Pinned,
     device_address: usize,
     stream: Arc<CudaStream>,
-    order: Order,
+    order: StreamOrder,
 }
 
 // SAFETY: this value owns the memory, and only hands out its addresses.

@@ -2,7 +2,8 @@
 //!
 //! As it comes, the pool unmaps all freed memory at each wait, and the next step maps it again. A
 //! pool of our own would not help the tensors that candle allocates for our ops, and the two would
-//! each hoard what the other lacks. So the GPU's pool is told to keep it, and is trimmed on request.
+//! each hoard what the other lacks. So the GPU's pool is told to keep it, and is trimmed on
+//! request.
 
 use cudarc::driver::result::{device, mem_pool};
 use cudarc::driver::sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD as THRESHOLD;

@@ -10,18 +10,19 @@ enum Candidate {
     Usual,
     /// The block size of the kernels whose warps work alone.
     Threads(u32),
-    /// How many squares a block, or strips of a norm a warp, takes in turn. A power of two.
-    Run(u32),
+    /// How many tiles a thread block of the quantiser, or a warp of the norm, takes in turn. A
+    /// power of two.
+    Tiles(u32),
 }
 
 const CANDIDATES: [(&str, Candidate); 7] = [
     ("usual", Candidate::Usual),
     ("64 threads", Candidate::Threads(64)),
-    ("256 threads", Candidate::Threads(abi::kMostStripThreads)),
-    ("runs of 1", Candidate::Run(1)),
-    ("runs of 2", Candidate::Run(2)),
-    ("runs of 4", Candidate::Run(4)),
-    ("runs of 16", Candidate::Run(16)),
+    ("256 threads", Candidate::Threads(abi::kMaxWarpTileThreads)),
+    ("1 tile", Candidate::Tiles(1)),
+    ("2 tiles", Candidate::Tiles(2)),
+    ("4 tiles", Candidate::Tiles(4)),
+    ("16 tiles", Candidate::Tiles(16)),
 ];
 
 /// The number of the candidate in use.
@@ -44,10 +45,10 @@ impl LaunchShape {
         }
     }
 
-    /// The length of a run, in a kernel that allows `most`.
-    pub fn run(&self, usual: u32, most: u32) -> u32 {
+    /// How many tiles are taken in turn, in a kernel that allows `most`.
+    pub fn tiles_in_turn(&self, usual: u32, most: u32) -> u32 {
         match self.candidate() {
-            Candidate::Run(run) => run.min(most),
+            Candidate::Tiles(tiles) => tiles.min(most),
             _ => usual,
         }
     }

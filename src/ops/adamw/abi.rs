@@ -2,11 +2,11 @@
 #![allow(non_upper_case_globals, dead_code, unused_imports)]
 pub use crate::device::cuda::abi::*;
 
-pub const kAdamwStripCols: AdamwGeometry = 512;
+pub const kAdamwTileCols: AdamwGeometry = 512;
 pub type AdamwGeometry = ::std::os::raw::c_uint;
 #[repr(C)]
 pub struct AdamwParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub gradient: MatrixArg,
     pub master: MatrixArg,
     pub weight: MatrixArg,
@@ -15,7 +15,7 @@ pub struct AdamwParams {
     pub powers: *const f32,
     pub clip: *const f32,
     pub learning_rate: f32,
-    pub kept: f32,
+    pub decay_factor: f32,
     pub beta1: f32,
     pub beta2: f32,
     pub epsilon: f32,
@@ -32,7 +32,7 @@ pub struct AdvanceParams {
 }
 #[repr(C)]
 pub struct EmaParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub ema: MatrixArg,
     pub master: MatrixArg,
     pub steps: *const u32,

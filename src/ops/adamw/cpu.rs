@@ -1,9 +1,9 @@
 use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
-use super::{AdamwOptions, Operands};
+use super::{AdamwOperands, AdamwOptions};
 use crate::device::cpu::{self, Format, Pack, Sink};
-use crate::ops::runs::runs;
+use crate::ops::elementwise::par_chunks;
 use crate::tensor::with_float;
 use crate::{DType, Dyn, Result, View, ViewMut, bf16};
 
@@ -15,35 +15,35 @@ fn factor(clip: Option<View<'_, f32>>) -> Option<f32> {
 }
 
 #[derive(Clone, Copy)]
-struct Constants {
+struct StepConstants {
     factor: f32,
     betas: [f32; 2],
     epsilon: f32,
-    kept: f32,
-    step: f32,
-    unbias: f32,
+    decay_factor: f32,
+    step_size: f32,
+    bias_correction: f32,
 }
 
 pub(super) fn adamw(
-    operands: Operands<'_>,
+    operands: AdamwOperands<'_>,
     powers: View<'_, f32>,
     clip: Option<View<'_, f32>>,
     options: &AdamwOptions,
 ) -> Result<()> {
     let (Some(factor), powers) = (factor(clip), powers.row::<f32>(0)) else { return Ok(()) };
-    let constants = Constants {
+    let constants = StepConstants {
         factor,
         betas: options.betas,
         epsilon: options.epsilon,
-        kept: options.kept(),
-        step: options.learning_rate / (1.0 - powers[0]),
-        unbias: 1.0 / (1.0 - powers[1]).sqrt(),
+        decay_factor: options.decay_factor(),
+        step_size: options.learning_rate / (1.0 - powers[0]),
+        bias_correction: 1.0 / (1.0 - powers[1]).sqrt(),
     };
-    runs(operands.regions(), 30).for_each(|[gradient, master, weight, first, second]| {
-        // SAFETY: the runs are disjoint parts of the operands' views, and an f32 weight is borrowed
-        // only as the master.
-        let (gradient, [mut master, mut first, mut second], mut rounded) = unsafe {
-            let written = [master, first, second].map(|run| ViewMut::<Dyn>::wrap(run));
+    par_chunks(operands.regions(), 30).for_each(|[gradient, master, weight, moment1, moment2]| {
+        // SAFETY: the chunks are disjoint parts of the operands' views, and an f32 weight is
+        // borrowed only as the master.
+        let (gradient, [mut master, mut moment1, mut moment2], mut rounded) = unsafe {
+            let written = [master, moment1, moment2].map(|chunk| ViewMut::<Dyn>::wrap(chunk));
             let rounded = (weight.dtype != DType::F32).then(|| ViewMut::<bf16>::wrap(weight));
             (View::<f32>::wrap(gradient).row(0), written, rounded)
         };
@@ -51,8 +51,8 @@ pub(super) fn adamw(
         if let Some(rounded) = rounded.as_deref().filter(|_| options.follow_weight) {
             follow(master.row_mut(0), rounded);
         }
-        with_float!(first.dtype(), M => {
-            let (master, moments) = (master.row_mut(0), [first.row_mut::<M>(0), second.row_mut(0)]);
+        with_float!(moment1.dtype(), M => {
+            let (master, moments) = (master.row_mut(0), [moment1.row_mut::<M>(0), moment2.row_mut(0)]);
             cpu::vectorize!(simd => update(simd, constants, gradient, master, rounded, moments));
         });
     });
@@ -69,22 +69,29 @@ fn follow(masters: &mut [f32], weights: &[bf16]) {
 #[inline(always)]
 fn update<S: Simd, M: Format>(
     simd: S,
-    constants: Constants,
+    constants: StepConstants,
     gradient: &[f32],
     master: &mut [f32],
     mut rounded: Option<&mut [bf16]>,
-    [first, second]: [&mut [M]; 2],
+    [moment1, moment2]: [&mut [M]; 2],
 ) {
-    let Constants { factor, betas: [beta1, beta2], epsilon, kept, step, unbias } = constants;
+    let StepConstants {
+        factor,
+        betas: [beta1, beta2],
+        epsilon,
+        decay_factor,
+        step_size,
+        bias_correction,
+    } = constants;
     for at in (0..gradient.len()).step_by(Pack::<S>::LEN) {
         let (g, w) = (Pack::load(simd, &gradient[at..]), Pack::load(simd, &master[at..]));
-        let (m, v) = (Pack::load(simd, &first[at..]), Pack::load(simd, &second[at..]));
+        let (m, v) = (Pack::load(simd, &moment1[at..]), Pack::load(simd, &moment2[at..]));
         let g = cpu::lanewise!(g => g * factor);
         let m = cpu::lanewise!(m, g => m * beta1 + g * (1.0 - beta1));
         let v = cpu::lanewise!(v, g => v * beta2 + g * g * (1.0 - beta2));
-        let w = cpu::lanewise!(w, m, v => w * kept - m / (v.sqrt() * unbias + epsilon) * step);
-        Sink::new(&mut first[at..]).push(m);
-        Sink::new(&mut second[at..]).push(v);
+        let w = cpu::lanewise!(w, m, v => w * decay_factor - m / (v.sqrt() * bias_correction + epsilon) * step_size);
+        Sink::new(&mut moment1[at..]).push(m);
+        Sink::new(&mut moment2[at..]).push(v);
         Sink::new(&mut master[at..]).push(w);
         if let Some(rounded) = &mut rounded {
             Sink::new(&mut rounded[at..]).push(w);
@@ -119,8 +126,8 @@ pub(super) fn ema(
     clip: Option<View<'_, f32>>,
 ) -> Result<()> {
     if factor(clip).is_some() && steps.row::<u32>(0)[0].is_multiple_of(every) {
-        runs([ema.region, master.region], 12).for_each(|[ema, master]| {
-            // SAFETY: the runs are disjoint parts of the two views.
+        par_chunks([ema.region, master.region], 12).for_each(|[ema, master]| {
+            // SAFETY: the chunks are disjoint parts of the two views.
             let (mut ema, master) =
                 unsafe { (ViewMut::<f32>::wrap(ema), View::<f32>::wrap(master)) };
             for (mean, master) in ema.row_mut::<f32>(0).iter_mut().zip(master.row::<f32>(0)) {

@@ -1,8 +1,8 @@
 use std::ptr::{null, null_mut};
 
-use super::{AdamwOptions, Operands, abi};
+use super::{AdamwOperands, AdamwOptions, abi};
 use crate::device::cuda::{Cuda, Grid, Kernel};
-use crate::ops::runs::body_and_tail;
+use crate::ops::elementwise::body_and_tail;
 use crate::{DType, Result, View, ViewMut};
 
 fn address(clip: Option<View<'_, f32>>) -> *const f32 {
@@ -11,32 +11,33 @@ fn address(clip: Option<View<'_, f32>>) -> *const f32 {
 
 pub(super) fn adamw(
     cuda: &Cuda,
-    operands: Operands<'_>,
+    operands: AdamwOperands<'_>,
     powers: View<'_, f32>,
     clip: Option<View<'_, f32>>,
     options: &AdamwOptions,
 ) -> Result<()> {
     body_and_tail(operands.regions()).into_iter().try_for_each(|part| {
-        let [gradient, master, weight, first, second] = part;
-        let (grid, sweep) = Grid::sweep(weight.shape(), abi::kAdamwStripCols, None)?;
-        let kernel = Kernel::tiled("adamw", "adamw", [weight.dtype, first.dtype], part);
+        let [gradient, master, weight, moment1, moment2] = part;
+        let (grid, tile_grid) = Grid::warp_tiles(weight.shape(), abi::kAdamwTileCols, None)?;
+        let kernel = Kernel::tiled("adamw", "adamw", [weight.dtype, moment1.dtype], part);
         let params = abi::AdamwParams {
-            sweep,
+            tile_grid,
             gradient: gradient.into(),
             master: master.into(),
             weight: weight.into(),
-            moment1: first.into(),
-            moment2: second.into(),
+            moment1: moment1.into(),
+            moment2: moment2.into(),
             powers: powers.as_ptr(),
             clip: address(clip),
             learning_rate: options.learning_rate,
-            kept: options.kept(),
+            decay_factor: options.decay_factor(),
             beta1: options.betas[0],
             beta2: options.betas[1],
             epsilon: options.epsilon,
             follow_weight: options.follow_weight.into(),
         };
-        // SAFETY: the matrices have the sweep's shape, and `powers` and `clip` two elements each.
+        // SAFETY: the matrices have the tile grid's shape, and `powers` and `clip` two elements
+        // each.
         unsafe { cuda.launch(kernel, grid, &params) }
     })
 }
@@ -70,11 +71,11 @@ pub(super) fn ema(
     clip: Option<View<'_, f32>>,
 ) -> Result<()> {
     body_and_tail([ema.region, master.region]).into_iter().try_for_each(|part| {
-        let (grid, sweep) = Grid::sweep(part[0].shape(), abi::kStripCols, None)?;
+        let (grid, tile_grid) = Grid::warp_tiles(part[0].shape(), abi::kWarpTileCols, None)?;
         let ([ema, master], steps) = (part.map(Into::into), steps.as_ptr().cast());
         let params =
-            abi::EmaParams { sweep, ema, master, steps, clip: address(clip), every, decay };
-        // SAFETY: the matrices have the sweep's shape, `steps` one element and `clip` two.
+            abi::EmaParams { tile_grid, ema, master, steps, clip: address(clip), every, decay };
+        // SAFETY: the matrices have the tile grid's shape, `steps` one element and `clip` two.
         unsafe { cuda.launch(Kernel::tiled("adamw", "ema", [DType::F32; 2], part), grid, &params) }
     })
 }

@@ -71,7 +71,7 @@ impl AdamwOptions {
     }
 
     /// The share of a weight that its decay leaves.
-    fn kept(&self) -> f32 {
+    fn decay_factor(&self) -> f32 {
         1.0 - self.learning_rate * self.weight_decay
     }
 }
@@ -104,7 +104,7 @@ impl<'a, M: Float> AdamwState<'a, M> {
 }
 
 /// The matrices of a step.
-struct Operands<'a> {
+struct AdamwOperands<'a> {
     gradient: View<'a, f32>,
     weight: ViewMut<'a, Dyn>,
     /// An f32 weight is its own.
@@ -112,12 +112,12 @@ struct Operands<'a> {
     moments: [ViewMut<'a, Dyn>; 2],
 }
 
-impl Operands<'_> {
+impl AdamwOperands<'_> {
     /// The gradient, the master or else the weight, the weight, and both moments.
     fn regions(&self) -> [Region; 5] {
-        let Self { gradient, weight, master, moments: [first, second] } = self;
+        let Self { gradient, weight, master, moments: [moment1, moment2] } = self;
         let master = master.as_ref().map_or(weight.region, |master| master.region);
-        [gradient.region, master, weight.region, first.region, second.region]
+        [gradient.region, master, weight.region, moment1.region, moment2.region]
     }
 }
 
@@ -170,28 +170,28 @@ pub fn adamw<'a, 'b, W: Float, M: Float>(
         W::DTYPE
     );
     let (gradient, moments) = (gradient.into(), moments.map(ViewMut::erase));
-    update(op, Operands { gradient, weight, master, moments }, powers, norm, options.borrow())
+    update(op, AdamwOperands { gradient, weight, master, moments }, powers, norm, options.borrow())
 }
 
 fn update(
     op: Op<'_>,
-    operands: Operands<'_>,
+    operands: AdamwOperands<'_>,
     powers: View<'_, f32>,
     norm: Option<&GradientNorm>,
     options: &AdamwOptions,
 ) -> Result<()> {
-    let Operands { gradient, weight, master, moments: [first, second] } = &operands;
+    let AdamwOperands { gradient, weight, master, moments: [moment1, moment2] } = &operands;
     let shape = weight.shape();
     op.expect_here("weight", weight.view())?;
     op.expect("gradient", *gradient, shape)?;
     master.as_ref().map_or(Ok(()), |master| op.expect("master", master.view(), shape))?;
-    op.expect("moment1", first.view(), shape)?;
-    op.expect("moment2", second.view(), shape)?;
+    op.expect("moment1", moment1.view(), shape)?;
+    op.expect("moment2", moment2.view(), shape)?;
     op.expect("powers", powers, [1, 2])?;
     options.check().map_err(|error| error.about(op))?;
     let clip = clip_of(op, norm)?;
     let rounded = if master.is_some() { weight.region.bytes() } else { 0 };
-    let bytes = 3 * gradient.region.bytes() + 4 * first.region.bytes() + rounded;
+    let bytes = 3 * gradient.region.bytes() + 4 * moment1.region.bytes() + rounded;
     op.run(
         || Ok(bytes),
         |backend| match backend {

@@ -13,9 +13,9 @@ pub struct CountExpertsParams {
     pub ids: IdsArg,
     pub counts: CountsArg,
     pub tokens: i32,
-    pub run_tokens: i32,
+    pub sequence_len: i32,
     pub tile_tokens: i32,
-    pub tiles_per_run: i32,
+    pub tiles_per_sequence: i32,
 }
 #[repr(C)]
 pub struct UpdateBiasParams {

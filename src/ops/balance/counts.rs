@@ -12,13 +12,13 @@ use crate::{DType, Dyn, Result, View};
 pub enum Scope {
     /// All of them. Counts are `[E, 1]`, like a [plan's](crate::ops::Plan::counts).
     Batch,
-    /// Each run of this many tokens, L; the last may be shorter. Counts are `[⌈T / L⌉, E]`.
+    /// Each sequence of this many tokens, L; the last may be shorter. Counts are `[⌈T / L⌉, E]`.
     Sequence(usize),
 }
 
 impl Scope {
-    /// The length of a run, from 1 to `tokens`.
-    pub(in crate::ops) fn run_tokens(self, tokens: usize) -> usize {
+    /// The length of a sequence, from 1 to `tokens`.
+    pub(in crate::ops) fn sequence_len(self, tokens: usize) -> usize {
         match self {
             Self::Batch => tokens.max(1),
             Self::Sequence(length) => length.min(tokens).max(1),
@@ -26,10 +26,10 @@ impl Scope {
     }
 
     /// The row and column of a count.
-    pub(super) fn position(self, run: usize, expert: usize) -> [usize; 2] {
+    pub(super) fn position(self, sequence: usize, expert: usize) -> [usize; 2] {
         match self {
             Self::Batch => [expert, 0],
-            Self::Sequence(_) => [run, expert],
+            Self::Sequence(_) => [sequence, expert],
         }
     }
 }
@@ -57,8 +57,8 @@ impl Counts<'_> {
         op.expect("counts", self.view, shape)
     }
 
-    pub fn host_count(self, run: usize, expert: usize) -> i64 {
-        let [row, col] = self.scope.position(run, expert);
+    pub fn host_count(self, sequence: usize, expert: usize) -> i64 {
+        let [row, col] = self.scope.position(sequence, expert);
         index_at(self.view, row, col)
     }
 
@@ -66,7 +66,7 @@ impl Counts<'_> {
         let offset = |[row, col]: [usize; 2]| (row * self.view.stride() + col) as i64;
         abi::CountsArg {
             data: self.view.region.data.cast(),
-            run_stride: offset(self.scope.position(1, 0)),
+            sequence_stride: offset(self.scope.position(1, 0)),
             expert_stride: offset(self.scope.position(0, 1)),
             is_i64: u32::from(self.view.dtype() == DType::I64),
         }

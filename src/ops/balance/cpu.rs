@@ -4,7 +4,7 @@ use super::{DropOptions, Scope, abi};
 use crate::device::cpu;
 use crate::ops::Plan;
 use crate::ops::plan::index_at;
-use crate::ops::router::score::Ranked;
+use crate::ops::router::score::PackedScoreIndex;
 use crate::ops::slots::Ids;
 use crate::{Dyn, Result, View, ViewMut};
 
@@ -16,9 +16,9 @@ pub(super) fn count_experts(
     cpu::rows_mut(counts.view_mut()).for_each(|row| row.fill(0i32));
     let (tokens, mut error) = (ids.view.rows(), None);
     for token in 0..tokens {
-        let run = token / scope.run_tokens(tokens);
+        let sequence = token / scope.sequence_len(tokens);
         for expert in ids.host_experts(token, &mut error).flatten() {
-            let [row, col] = scope.position(run, expert);
+            let [row, col] = scope.position(sequence, expert);
             counts.row_mut::<i32>(row)[col] += 1;
         }
     }
@@ -53,7 +53,7 @@ pub(super) fn drop_over_capacity(
             let Ok(row) = usize::try_from(row) else { continue };
             let weight = if options.by_weight { weights.view().row(token)[k] } else { 0.0 };
             slots[row_expert.row::<i32>(row)[0] as usize]
-                .push(Ranked::new(weight, token * topk + k));
+                .push(PackedScoreIndex::new(weight, token * topk + k));
         }
     }
 

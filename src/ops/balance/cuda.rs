@@ -26,20 +26,21 @@ pub(super) fn count_experts(
     scope: Scope,
 ) -> Result<()> {
     let tokens = ids.view.rows();
-    let run_tokens = scope.run_tokens(tokens);
-    let tiles_per_run = run_tokens.div_ceil(ids.tile_tokens());
-    let grid = Grid::blocks(tokens.div_ceil(run_tokens) * tiles_per_run, abi::kBlockThreads)?;
+    let sequence_len = scope.sequence_len(tokens);
+    let tiles_per_sequence = sequence_len.div_ceil(ids.tile_tokens());
+    let grid =
+        Grid::blocks(tokens.div_ceil(sequence_len) * tiles_per_sequence, abi::kBlockThreads)?;
     let params = abi::CountExpertsParams {
         ids: ids.arg(cuda),
         counts: Counts { view: counts.view().erase(), scope }.arg(),
         tokens: tokens as i32,
-        run_tokens: run_tokens as i32,
+        sequence_len: sequence_len as i32,
         tile_tokens: ids.tile_tokens() as i32,
-        tiles_per_run: tiles_per_run as i32,
+        tiles_per_sequence: tiles_per_sequence as i32,
     };
     let kernel = Kernel::new("balance", "count_experts");
-    // SAFETY: `counts` is on this stream, with an entry for each run and expert, and a block has a
-    // shared word for each expert. The kernel checks each id.
+    // SAFETY: `counts` is on this stream, with an entry for each sequence and expert, and a block
+    // has a shared word for each expert. The kernel checks each id.
     unsafe {
         clear_counts(cuda, counts.view_mut())?;
         cuda.launch(kernel, grid.with_shared_words(ids.experts), &params)

@@ -3,7 +3,7 @@
 pub use crate::device::cuda::abi::*;
 
 pub const kCopyAccesses: DispatchGeometry = 8;
-pub const kZipBwdStripCols: DispatchGeometry = 512;
+pub const kZipBwdTileCols: DispatchGeometry = 512;
 pub type DispatchGeometry = ::std::os::raw::c_uint;
 #[repr(C)]
 pub struct UnzipParams {
@@ -25,7 +25,7 @@ pub struct UnzipScalesParams {
 }
 #[repr(C)]
 pub struct ZipParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub y: MatrixArg,
     pub weights: MatrixArg,
     pub out: MatrixArg,

@@ -20,28 +20,29 @@ pub(super) fn unzip(
         unzip_scales(cuda, x, rows, out)?;
     }
 
-    let (unit, width) = match x.data.region.alignment().min(out.data.region.alignment()) {
+    let (access_bytes, width) = match x.data.region.alignment().min(out.data.region.alignment()) {
         16.. => (16, "wide"),
         4.. => (4, "by4"),
         2.. => (2, "by2"),
         _ => (1, "by1"),
     };
-    let in_units = |region: Region| abi::MatrixArg {
-        stride: (region.stride_bytes() / unit) as i64,
+    let in_accesses = |region: Region| abi::MatrixArg {
+        stride: (region.stride_bytes() / access_bytes) as i64,
         ..region.into()
     };
-    let shape = [out.data.rows(), x.data.region.row_bytes() / unit];
+    let shape = [out.data.rows(), x.data.region.row_bytes() / access_bytes];
     let (grid, rows) = rows.launch(cuda, op, shape, abi::kCopyAccesses * abi::kWarpSize)?;
     let params = abi::UnzipParams {
         rows,
-        x: in_units(x.data.region),
-        out: in_units(out.data.region),
+        x: in_accesses(x.data.region),
+        out: in_accesses(out.data.region),
         x_scales: abi::MatrixArg::optional(quantized.map(|(x, _)| x.scales)),
         out_scales: abi::MatrixArg::optional(quantized.map(|(_, out)| out.scales)),
         scale_cols: quantized.map_or(0, |(x, _)| x.scales.cols() as i64),
         log2_block_cols: quantized.map_or(0, |(x, _)| x.scheme.block().shape()[1].ilog2()),
     };
-    // SAFETY: `x` has the plan's tokens and `out` the same columns and scales, in whole aligned units.
+    // SAFETY: `x` has the plan's tokens and `out` the same columns and scales, in whole aligned
+    // accesses.
     unsafe { cuda.launch(Kernel::variant("dispatch", "unzip", width), grid, &params) }
 }
 

@@ -12,9 +12,9 @@ pub const kWgmmaStages: GemmGeometry = 4;
 pub const kTileThreads: GemmGeometry = 256;
 pub const kWgmmaThreads: GemmGeometry = 384;
 pub const kWgmmaSharedBytes: GemmGeometry = 204800;
-pub const kRunCols: GemmGeometry = 8;
+pub const kVecCols: GemmGeometry = 8;
 pub const kScaleCols: GemmGeometry = 32;
-pub const kSplitTerms: GemmGeometry = 3;
+pub const kSplitComponents: GemmGeometry = 3;
 pub type GemmGeometry = ::std::os::raw::c_uint;
 pub const kF32: ValueType = 0;
 pub const kBf16: ValueType = 1;
@@ -24,20 +24,20 @@ pub const kMajorK: Major = 0;
 pub const kMajorMn: Major = 1;
 pub const kMajorKBlocks: Major = 2;
 pub type Major = ::std::os::raw::c_uint;
-pub const kLinear: Epilogue = 0;
-pub const kActivation: Epilogue = 1;
-pub const kActivationGrad: Epilogue = 2;
-pub const kWeightGrad: Epilogue = 3;
-pub type Epilogue = ::std::os::raw::c_uint;
+pub const kLinear: EpilogueKind = 0;
+pub const kActivation: EpilogueKind = 1;
+pub const kActivationGrad: EpilogueKind = 2;
+pub const kWeightGrad: EpilogueKind = 3;
+pub type EpilogueKind = ::std::os::raw::c_uint;
 #[repr(C)]
 pub struct GroupsArg {
     pub offsets: *const i32,
     pub counts: *const i32,
     pub groups: i32,
     pub rows: i32,
-    pub first_run: i32,
-    pub runs: i32,
-    pub run_rows: i32,
+    pub first_uniform_group: i32,
+    pub uniform_groups: i32,
+    pub uniform_rows: i32,
     pub fault: FaultArg,
 }
 #[repr(C)]
@@ -48,8 +48,8 @@ pub struct GemmOperand {
     pub rows: i32,
     pub cols: i32,
     pub group_rows: i32,
-    pub term_rows: i32,
-    pub pass_terms: u32,
+    pub component_rows: i32,
+    pub pass_components: u32,
     pub type_: u32,
     pub major: u32,
 }
@@ -96,12 +96,12 @@ pub struct WgmmaParams {
 pub struct QuantizeGroupsParams {
     pub groups: GroupsArg,
     pub x: GemmOperand,
-    pub outputs: SquareOutputs,
+    pub outputs: BlockTileOutputs,
 }
 #[repr(C)]
 pub struct SplitMatrix {
     pub from: MatrixArg,
-    pub terms: *mut u16,
+    pub components: *mut u16,
     pub nonzero_rows: *mut i32,
     pub rows: i32,
     pub cols: i32,
@@ -116,8 +116,8 @@ pub struct WidenRowsParams {
     pub out: MatrixArg,
 }
 #[repr(C)]
-pub struct SumPartsParams {
-    pub parts: MatrixArg,
+pub struct SumGemmPartialsParams {
+    pub partials: MatrixArg,
     pub out: MatrixArg,
     pub count: i32,
     pub rows: i32,

@@ -26,14 +26,14 @@ pub(crate) enum Weights<'a> {
 
 /// An operand with a row for each row of the groups, or for each token.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
+pub(super) struct RowOperand<'a> {
     pub values: Operand<'a, Dyn>,
     pub gather: bool,
 }
 
 /// A GEMM whose groups divide its rows: forward or dgrad.
 pub(super) struct RowGemm<'a> {
-    pub x: Rows<'a>,
+    pub x: RowOperand<'a>,
     pub weights: Weights<'a>,
     /// `Forward` if each weight has a row for each column of the sums.
     pub direction: Direction,
@@ -52,10 +52,10 @@ pub(super) enum Epilogue<'a> {
     ActivationGrad(ActivationGrad<'a>),
 }
 
-/// A GEMM whose groups divide the terms of its sums.
+/// A GEMM whose groups divide K, the axis that it sums over.
 pub(super) struct Wgrad<'a> {
-    pub dout: Rows<'a>,
-    pub x: Rows<'a>,
+    pub dout: RowOperand<'a>,
+    pub x: RowOperand<'a>,
     pub rows: usize,
     pub groups: Groups<'a>,
     pub dweights: ViewMut<'a, f32>,
@@ -102,7 +102,7 @@ fn expect_blocks(
     Ok(())
 }
 
-impl Rows<'_> {
+impl RowOperand<'_> {
     fn check(self, op: Op<'_>, name: &str, groups: &Groups<'_>, rows: usize) -> Result<Self> {
         let data = self.values.data;
         expect_type(op, name, data.dtype(), &[DType::F32, DType::BF16, DType::F8E4M3])?;
@@ -164,7 +164,7 @@ pub(crate) fn forward(
     groups.expect_usable(op, rows)?;
     op.expect_here("out", out.data.view())?;
     expect_sides(op, "out", [rows, cols])?;
-    let x = Rows { values: x, gather }.check(op, "x", &groups, rows)?;
+    let x = RowOperand { values: x, gather }.check(op, "x", &groups, rows)?;
     let n = if activation.is_some() { 2 * cols } else { cols };
     let weights = weights.check(op, groups.count(), [n, x.cols()], x.dtype())?;
     expect_optional(op, "bias", affine.bias, [groups.count(), n], DType::F32)?;
@@ -206,7 +206,7 @@ pub(crate) fn dgrad(
     groups.expect_usable(op, rows)?;
     op.expect_here("dx", dx.view())?;
     expect_sides(op, "dx", [rows, cols])?;
-    let x = Rows { values: dout, gather }.check(op, "dout", &groups, rows)?;
+    let x = RowOperand { values: dout, gather }.check(op, "dout", &groups, rows)?;
     let rounded = activation_type(x.dtype());
     if activation.is_some() || dx.dtype() != DType::F32 {
         expect_type(op, "dx", dx.dtype(), &[rounded])?;
@@ -261,8 +261,8 @@ pub(crate) fn wgrad(
     options: WgradOptions<'_>,
 ) -> Result<()> {
     let op = ctx.op("grouped_gemm_wgrad")?;
-    let dout = Rows { values: dout, gather: options.gather_dout };
-    let x = Rows { values: x, gather: options.gather_x };
+    let dout = RowOperand { values: dout, gather: options.gather_dout };
+    let x = RowOperand { values: x, gather: options.gather_x };
     let rows = match [dout, x].into_iter().find(|operand| !operand.gather) {
         Some(dense) => dense.values.data.rows(),
         None => groups.row_token(op, MAX_SIDE)?.rows(),

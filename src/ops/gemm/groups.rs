@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result, View};
 /// They convert from a `&`[`Plan`], whose padding belongs to no group. Only those can gather.
 #[derive(Clone, Copy, Debug)]
 pub struct Groups<'a> {
-    pub(super) bounds: Bounds<'a>,
+    pub(super) bounds: GroupBounds<'a>,
     host: Option<&'a dyn HostGroups>,
 }
 
@@ -27,7 +27,7 @@ pub(crate) trait HostGroups: fmt::Debug + Sync {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Bounds<'a> {
+pub(super) enum GroupBounds<'a> {
     Offsets(View<'a, i32>),
     Plan(&'a Plan),
     /// All rows are one group's, but for the padding after it. They are the plan's from `first` on.
@@ -40,7 +40,7 @@ pub(super) enum Bounds<'a> {
 
 impl<'a> From<&'a Plan> for Groups<'a> {
     fn from(plan: &'a Plan) -> Self {
-        Self { bounds: Bounds::Plan(plan), host: None }
+        Self { bounds: GroupBounds::Plan(plan), host: None }
     }
 }
 
@@ -49,36 +49,36 @@ impl<'a> Groups<'a> {
     /// without gaps. Offsets that descend or lie outside the rows are an
     /// [`ErrorKind::Index`] error.
     pub fn from_offsets(offsets: impl Into<View<'a, i32>>) -> Self {
-        Self { bounds: Bounds::Offsets(offsets.into()), host: None }
+        Self { bounds: GroupBounds::Offsets(offsets.into()), host: None }
     }
 
     pub(crate) fn owned_by(plan: &'a Plan, host: &'a dyn HostGroups) -> Self {
-        Self { bounds: Bounds::Plan(plan), host: Some(host) }
+        Self { bounds: GroupBounds::Plan(plan), host: Some(host) }
     }
 
     /// One group, whose rows start at 0 and are those of the plan from `first` on.
     pub(crate) fn sub_batch(plan: &'a Plan, group: &'a Group, first: usize) -> Self {
-        Self { bounds: Bounds::SubBatch { plan, group, first }, host: None }
+        Self { bounds: GroupBounds::SubBatch { plan, group, first }, host: None }
     }
 
     /// E.
     pub fn count(&self) -> usize {
         match self.bounds {
-            Bounds::Offsets(offsets) => offsets.rows().saturating_sub(1),
-            Bounds::Plan(plan) | Bounds::SubBatch { plan, .. } => plan.experts(),
+            GroupBounds::Offsets(offsets) => offsets.rows().saturating_sub(1),
+            GroupBounds::Plan(plan) | GroupBounds::SubBatch { plan, .. } => plan.experts(),
         }
     }
 
     /// The plan, if these are all its rows.
     pub(crate) fn whole_plan(&self) -> Option<&'a Plan> {
-        if let Bounds::Plan(plan) = self.bounds { Some(plan) } else { None }
+        if let GroupBounds::Plan(plan) = self.bounds { Some(plan) } else { None }
     }
 
     /// Checks the groups for an op with this many rows.
     pub(super) fn expect_usable(&self, op: Op<'_>, rows: usize) -> Result<()> {
         let most = i32::MAX as usize / 2;
         ensure!(rows <= most, "{op}: {rows} rows are more than {most}");
-        let Bounds::Offsets(offsets) = self.bounds else {
+        let GroupBounds::Offsets(offsets) = self.bounds else {
             return self.plan(op)?.expect_usable(op);
         };
         op.expect_cols("offsets", offsets, 1)?;
@@ -95,8 +95,8 @@ impl<'a> Groups<'a> {
     /// The plan, which whatever gathers needs.
     fn plan(&self, op: Op<'_>) -> Result<&'a Plan> {
         match self.bounds {
-            Bounds::Plan(plan) | Bounds::SubBatch { plan, .. } => Ok(plan),
-            Bounds::Offsets(_) => {
+            GroupBounds::Plan(plan) | GroupBounds::SubBatch { plan, .. } => Ok(plan),
+            GroupBounds::Offsets(_) => {
                 let message = format!("{op}: only the groups of a plan can gather, not offsets");
                 Err(Error::new(ErrorKind::Argument, message))
             }
@@ -111,14 +111,14 @@ impl<'a> Groups<'a> {
     /// The token of each of an op's rows, or −1. No group reaches beyond the plan's capacity.
     pub(super) fn row_token(&self, op: Op<'_>, rows: usize) -> Result<View<'a, i32>> {
         let plan = self.plan(op)?;
-        let first = if let Bounds::SubBatch { first, .. } = self.bounds { first } else { 0 };
+        let first = if let GroupBounds::SubBatch { first, .. } = self.bounds { first } else { 0 };
         plan.row_token().slice_rows(first..(first + rows).min(plan.capacity()))
     }
 
     /// The same rows, as [`unzip`](crate::ops::unzip) takes them.
     pub(crate) fn plan_rows(&self, op: Op<'_>, rows: usize) -> Result<PlanRows<'a>> {
         match self.bounds {
-            Bounds::SubBatch { plan, first, .. } => plan.row_range(first..first + rows),
+            GroupBounds::SubBatch { plan, first, .. } => plan.row_range(first..first + rows),
             _ => self.plan(op).map(Into::into),
         }
     }
@@ -136,9 +136,9 @@ impl<'a> Groups<'a> {
         }
         let read = |table| op.context().read_counts(table, SmallVec::<[i32; 128]>::from_slice);
         let (offsets, counts) = match self.bounds {
-            Bounds::Offsets(offsets) => (read(offsets)?, None),
-            Bounds::Plan(plan) => (read(plan.offsets())?, Some(read(plan.counts())?)),
-            Bounds::SubBatch { group, .. } => return work(std::slice::from_ref(group)),
+            GroupBounds::Offsets(offsets) => (read(offsets)?, None),
+            GroupBounds::Plan(plan) => (read(plan.offsets())?, Some(read(plan.counts())?)),
+            GroupBounds::SubBatch { group, .. } => return work(std::slice::from_ref(group)),
         };
         let mut groups = SmallVec::<[Group; 64]>::new();
         for (expert, pair) in offsets.windows(2).enumerate() {

@@ -9,7 +9,7 @@ mod cuda;
 mod groups;
 mod options;
 mod router;
-mod trial;
+mod self_test;
 mod unfused;
 
 pub(crate) use checked::{Weights, dgrad, forward, wgrad};
@@ -18,7 +18,7 @@ pub(crate) use groups::HostGroups;
 pub(crate) use options::WgradPrecision;
 pub use options::{Activation, ActivationGrad, DgradOptions, GemmOptions, WgradOptions};
 pub(crate) use router::{add_router_dgrad, add_router_wgrad, router_logits};
-pub(crate) use trial::prove_gemms;
+pub(crate) use self_test::prove_gemms;
 
 use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 
@@ -34,13 +34,15 @@ use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 /// | e4m3: `x` in 1x128 blocks, and `weights` a [stack](crate::Scheme::stacked) in 128x128 | bf16 or f32 | bf16, or e4m3 in 1x128 blocks |
 ///
 /// Sums are f32, and are rounded once. A row's bits depend on the device and its
-/// [`GemmBackend`](crate::GemmBackend), but, except with cuBLAS, on no other row and no group's size.
+/// [`GemmBackend`](crate::GemmBackend), but, except with cuBLAS, on no other row and no group's
+/// size.
 ///
 /// # On a GPU
 /// It is one launch. Tensor cores take bf16 and FP8 whose rows start on 16 bytes and are a multiple
 /// of 16 bytes long, if N is a multiple of 8, and with FP8 and an activation, I one of 32. Scales
 /// must be f32. Tensor cores keep
-/// 13 bits in each sum of 128 FP8 terms. All else goes to a far slower kernel that multiplies in f32.
+/// 13 bits in each sum of 128 FP8 products. All else goes to a far slower kernel that multiplies in
+/// f32.
 ///
 /// The first call on a GPU for each type tries the kernels on known answers, which waits for the
 /// device. With cuBLAS as the backend, every call waits for the groups' sizes; what cuBLAS lacks (a
@@ -73,8 +75,8 @@ pub fn grouped_gemm<'a, 'b, 'c, 'd, X: Element, Out: Element>(
 
 /// The gradient of [`grouped_gemm`]'s input: `dx[r] = dout[r] · weights[e]`.
 ///
-/// `dout` is `[rows, N]`, `weights` is `[E·N, K]`, and `dx` is `[rows, K]`. Types, rounding and waits
-/// are as there. Through an activation, `dx` is bf16 unless the operands are f32, and the row
+/// `dout` is `[rows, N]`, `weights` is `[E·N, K]`, and `dx` is `[rows, K]`. Types, rounding and
+/// waits are as there. Through an activation, `dx` is bf16 unless the operands are f32, and the row
 /// weights' gradient takes a little scratch memory and a second launch, which adds up the sums of
 /// each 128 columns in order.
 pub fn grouped_gemm_dgrad<'a, 'b, 'c, 'd, X: Element, Out: Float>(
@@ -89,11 +91,12 @@ pub fn grouped_gemm_dgrad<'a, 'b, 'c, 'd, X: Element, Out: Float>(
     dgrad(ctx, dout.into().erase(), weights, groups.into(), dx.into().erase(), options)
 }
 
-/// The gradient of [`grouped_gemm`]'s weights: `dweights[e] = doutᵀ · x` over the rows of group `e`.
+/// The gradient of [`grouped_gemm`]'s weights: `dweights[e] = doutᵀ · x` over the rows of group
+/// `e`.
 ///
-/// `dout` is `[rows, N]`, `x` is `[rows, K]`, and `dweights` is `[E·N, K]`. Rows outside every group
-/// may hold anything. Both operands are f32 or both bf16; with [`WgradOptions::fp8`], each may be
-/// either, or e4m3 in 1x128 blocks with row-major scales.
+/// `dout` is `[rows, N]`, `x` is `[rows, K]`, and `dweights` is `[E·N, K]`. Rows outside every
+/// group may hold anything. Both operands are f32 or both bf16; with [`WgradOptions::fp8`], each
+/// may be either, or e4m3 in 1x128 blocks with row-major scales.
 ///
 /// One block sums all rows of a group, in order, so the bits repeat. Tensor cores and waits are as
 /// for `grouped_gemm`.

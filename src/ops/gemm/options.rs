@@ -52,7 +52,8 @@ impl<'a> GemmOptions<'a> {
         self
     }
 
-    /// Multiplies each row of the result by its entry of `weights` `[rows, 1]`, after any activation.
+    /// Multiplies each row of the result by its entry of `weights` `[rows, 1]`, after any
+    /// activation.
     pub fn row_weights(mut self, weights: impl Into<View<'a, f32>>) -> Self {
         self.affine.row_weights = Some(weights.into());
         self
@@ -188,7 +189,8 @@ impl<'a> WgradOptions<'a> {
         Self { precision: WgradPrecision::Fp8, ..self }
     }
 
-    /// `dweights` holds only the experts that are true in `trained`, in order. The rest take no GEMM.
+    /// `dweights` holds only the experts that are true in `trained`, in order. The rest take no
+    /// GEMM.
     pub fn only(self, trained: &'a [bool]) -> Self {
         Self { trained: Some(trained), ..self }
     }

@@ -33,8 +33,8 @@ pub(crate) fn router_logits<T: Float, W: Float>(
     if T::DTYPE == W::DTYPE {
         return matmul::matmul(ctx, x.erase(), weight.erase(), out.erase());
     }
-    let x = Wide::of(ctx, x)?;
-    let weight = Wide::of(ctx, weight)?;
+    let x = AsF32::of(ctx, x)?;
+    let weight = AsF32::of(ctx, weight)?;
     matmul::matmul(ctx, x.view().erase(), weight.view().erase(), out.erase())
 }
 
@@ -49,7 +49,7 @@ pub(crate) fn add_router_dgrad<T: Float, W: Float>(
     if let Some(gpu) = fusing_gpu(op, dx.rows())? {
         return cuda::router::add_dgrad(gpu, op, dlogits, weight.erase(), dx.erase());
     }
-    let weight = Wide::of(ctx, weight)?;
+    let weight = AsF32::of(ctx, weight)?;
     if T::DTYPE == DType::F32 {
         return matmul::add_matmul_dx(ctx, dlogits, weight.view(), dx.reinterpret()?);
     }
@@ -83,12 +83,12 @@ pub(crate) fn add_router_wgrad<T: Float>(
 }
 
 /// A matrix in f32, copied only if it was not.
-enum Wide<'a> {
+enum AsF32<'a> {
     Borrowed(View<'a, f32>),
     Copied(Matrix<f32>),
 }
 
-impl<'a> Wide<'a> {
+impl<'a> AsF32<'a> {
     fn of<X: Float>(ctx: &Context, x: View<'a, X>) -> Result<Self> {
         match X::DTYPE {
             DType::F32 => x.reinterpret().map(Self::Borrowed),

@@ -1,7 +1,7 @@
 //! The grouped GEMMs in separate steps, around the CPU's kernel or cuBLAS: gather, dequantise,
 //! multiply, activate.
 
-use super::checked::{Epilogue, RowGemm, Rows, Weights, Wgrad, activation_type};
+use super::checked::{Epilogue, RowGemm, RowOperand, Weights, Wgrad, activation_type};
 use super::{Activation, ActivationGrad, Groups, WgradPrecision};
 use crate::device::Op;
 use crate::ops::dispatch::unzip_any_type;
@@ -17,21 +17,22 @@ use crate::{
 /// How wgrad quantises: it sums over rows, so blocks run down the columns.
 pub(super) const WGRAD_RECIPE: Recipe = Recipe::PaddlePow2;
 
-/// Whether an FP8 operand's values are exactly bf16, so that a bf16 GEMM adds the very same terms.
+/// Whether an FP8 operand's values are exactly bf16, so that a bf16 GEMM adds the very same
+/// products.
 pub(super) fn fits_bf16(x: &Operand<'_, Dyn>) -> bool {
     x.scales.is_none_or(|(_, scheme)| scheme.recipe().is_pow2())
 }
 
 /// An operand with a row for each row of the groups.
 #[allow(clippy::large_enum_variant, reason = "one value on the stack, for the length of a call")]
-enum Dense<'a> {
+enum GatheredOperand<'a> {
     Given(Operand<'a, Dyn>),
     Gathered(Matrix<Dyn>),
     GatheredFp8(Quantized<F8E4M3>),
 }
 
-impl<'a> Dense<'a> {
-    fn of(op: Op<'_>, x: Rows<'a>, groups: &Groups<'_>, rows: usize) -> Result<Self> {
+impl<'a> GatheredOperand<'a> {
+    fn of(op: Op<'_>, x: RowOperand<'a>, groups: &Groups<'_>, rows: usize) -> Result<Self> {
         if !x.gather {
             return Ok(Self::Given(x.values));
         }
@@ -78,7 +79,7 @@ fn dequantized(ctx: &Context, x: QuantizedView<'_, Dyn>, dtype: DType) -> Result
 
 /// The multiplication of a `RowGemm`.
 #[derive(Clone, Copy)]
-struct Multiply<'a> {
+struct UnfusedGemm<'a> {
     ctx: &'a Context,
     x: Operand<'a, Dyn>,
     weights: Weights<'a>,
@@ -87,7 +88,7 @@ struct Multiply<'a> {
     groups: &'a [Group],
 }
 
-impl Multiply<'_> {
+impl UnfusedGemm<'_> {
     fn write(self, affine: Affine<'_>, mut out: ViewMut<'_, Dyn>) -> Result<()> {
         let Self { ctx, groups, direction, .. } = self;
         let stack = match self.weights {
@@ -169,22 +170,23 @@ pub(super) fn row_gemm(op: Op<'_>, gemm: RowGemm<'_>) -> Result<()> {
     let (ctx, [rows, cols]) = (op.context(), out.data.shape());
     let rounded = activation_type(x.dtype());
     groups.on_host(op, rows, |host| {
-        let x = Dense::of(op, x, &groups, rows)?;
+        let x = GatheredOperand::of(op, x, &groups, rows)?;
         let experts = groups.count();
-        let multiply = Multiply { ctx, x: x.operand(), weights, direction, experts, groups: host };
+        let unfused =
+            UnfusedGemm { ctx, x: x.operand(), weights, direction, experts, groups: host };
         match epilogue {
-            Epilogue::Linear(affine) => multiply.write(affine, out.data),
+            Epilogue::Linear(affine) => unfused.write(affine, out.data),
             Epilogue::Activation { activation, affine, pre_activation } => {
                 let own_rows = if pre_activation.is_some() { 0 } else { rows };
                 let mut own = Matrix::scratch_of(ctx, [own_rows, 2 * cols], rounded)?;
                 let mut sums = pre_activation.unwrap_or(own.view_mut());
-                multiply.write(Affine { row_weights: None, ..affine }, sums.view_mut())?;
+                unfused.write(Affine { row_weights: None, ..affine }, sums.view_mut())?;
                 let options = swiglu_options(activation, affine.row_weights);
                 swiglu_of_any_type(ctx, sums.view().into(), out, options)
             }
             Epilogue::ActivationGrad(gradient) => match rounded {
-                DType::F32 => multiply.differentiate::<f32>(gradient, out.data.typed()?),
-                _ => multiply.differentiate::<bf16>(gradient, out.data.typed()?),
+                DType::F32 => unfused.differentiate::<f32>(gradient, out.data.typed()?),
+                _ => unfused.differentiate::<bf16>(gradient, out.data.typed()?),
             },
         }
     })
@@ -202,8 +204,8 @@ pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
     let Wgrad { dout, x, rows, groups, mut dweights, options } = gemm;
     let (ctx, height) = (op.context(), dout.cols());
     groups.on_host(op, rows, |host| {
-        let dout = Dense::of(op, dout, &groups, rows)?;
-        let x = Dense::of(op, x, &groups, rows)?;
+        let dout = GatheredOperand::of(op, dout, &groups, rows)?;
+        let x = GatheredOperand::of(op, x, &groups, rows)?;
         let trained = (0..groups.count()).filter(|&expert| options.is_trained(expert));
         for (place, expert) in trained.enumerate() {
             let dweight = dweights.view_mut().slice_rows(place * height..(place + 1) * height)?;

@@ -13,7 +13,7 @@ pub struct LossParams {
     pub experts: i32,
     pub score: u32,
     pub scale: f32,
-    pub parts: i32,
-    pub part_tokens: i32,
+    pub partials: i32,
+    pub tokens_per_partial: i32,
     pub warp_words: i32,
 }

@@ -63,16 +63,16 @@ impl<'a> ZLossOptions<'a> {
 ///
 /// coefficient · E / (K·T²) · Σ_t Σ_e n_e · p_te / (Σ_e p_te + 1e-20)
 ///
-/// p are the scores, without a bias. n are the `counts`, in the shape that the [`Scope`] gives them,
-/// from [`count_experts`](super::count_experts) or [`Plan::counts`](super::Plan::counts). Per
+/// p are the scores, without a bias. n are the `counts`, in the shape that the [`Scope`] gives
+/// them, from [`count_experts`](super::count_experts) or [`Plan::counts`](super::Plan::counts). Per
 /// sequence, the loss is the mean of that of each sequence, with its own T and counts; a sequence
 /// that is all padding is left out. Without tokens, slots or experts the loss is 0.
 ///
 /// transformers does not divide by K, so its loss is K times this one: multiply its
 /// `router_aux_loss_coef` by K.
 ///
-/// Sums over experts are made as in [`router`](super::router). Runs of ⌈T / 4096⌉ tokens are added
-/// in order, and their sums in a fixed tree, so both devices give the same bits every time.
+/// Sums over experts are made as in [`router`](super::router). Ranges of ⌈T / 4096⌉ tokens are
+/// added in order, and their sums in a fixed tree, so both devices give the same bits every time.
 pub fn aux_loss<'a, 'b, 'c, I: IndexElement>(
     ctx: &Context,
     logits: impl Into<View<'a, f32>>,
@@ -165,13 +165,13 @@ impl<'a> Loss<'a> {
         if self.logits.cols() == 0 { 0 } else { self.logits.rows() }
     }
 
-    fn run_tokens(&self) -> usize {
-        self.counts.map_or(Scope::Batch, |counts| counts.scope).run_tokens(self.tokens())
+    fn sequence_len(&self) -> usize {
+        self.counts.map_or(Scope::Batch, |counts| counts.scope).sequence_len(self.tokens())
     }
 
     /// The tokens whose terms are added in order.
-    fn part_tokens(&self) -> usize {
-        self.tokens().div_ceil(cuda::PARTS).max(1)
+    fn tokens_per_partial(&self) -> usize {
+        self.tokens().div_ceil(cuda::PARTIALS).max(1)
     }
 
     fn run(self, ctx: &Context, pass: Pass, out: ViewMut<'_, f32>) -> Result<()> {

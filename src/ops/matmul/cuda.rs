@@ -1,18 +1,18 @@
 use smallvec::SmallVec;
 
-use super::{Group, Products, abi};
-use crate::device::cuda::{Cuda, Gemm, Grid, Kernel, LIST_LENGTH};
+use super::{Group, GroupedGemm, abi};
+use crate::device::cuda::{CublasGemm, Cuda, Grid, Kernel, LIST_LENGTH};
 use crate::{Context, Matrix, Result};
 
 /// One grouped call takes up to [`LIST_LENGTH`] groups. Where cuBLAS has none for them, each has a
 /// call of its own.
-pub(super) fn products(ctx: &Context, cuda: &Cuda, products: Products<'_>) -> Result<()> {
-    let Products { groups, a, b, out, accumulate, affine } = products;
+pub(super) fn grouped_gemm(ctx: &Context, cuda: &Cuda, problem: GroupedGemm<'_>) -> Result<()> {
+    let GroupedGemm { groups, a, b, out, accumulate, affine } = problem;
     assert!(affine.bias.or(affine.row_weights).is_none(), "cuBLAS is given only plain GEMMs");
     let gemm = |Group { expert, rows }: &Group| {
-        let factors = [a.part(rows.clone(), 0..a.shape()[1])?, b(*expert)?];
-        let factors = factors.map(|factor| (factor.view.region, factor.transposed));
-        Gemm::new(factors, out.region.slice_rows(rows.clone())?)
+        let operands = [a.part(rows.clone(), 0..a.shape()[1])?, b(*expert)?];
+        let operands = operands.map(|operand| (operand.view.region, operand.transposed));
+        CublasGemm::new(operands, out.region.slice_rows(rows.clone())?)
     };
     for groups in groups.chunks(LIST_LENGTH) {
         let gemms = groups.iter().filter(|group| !group.rows.is_empty()).map(gemm);
@@ -21,7 +21,7 @@ pub(super) fn products(ctx: &Context, cuda: &Cuda, products: Products<'_>) -> Re
         let is_one_type = a.view.dtype() == out.dtype();
         if is_one_type
             && gemms.len() > 1
-            && gemms.iter().all(Gemm::can_be_grouped)
+            && gemms.iter().all(CublasGemm::can_be_grouped)
             && cuda.has_grouped_gemm()?
         {
             let table = pointer_table(ctx, cuda, &gemms)?;
@@ -38,7 +38,7 @@ pub(super) fn products(ctx: &Context, cuda: &Cuda, products: Products<'_>) -> Re
 }
 
 /// The address of every A, then of every B, then of every C. Its size does not follow the routing.
-fn pointer_table(ctx: &Context, cuda: &Cuda, gemms: &[Gemm]) -> Result<Matrix<u64>> {
+fn pointer_table(ctx: &Context, cuda: &Cuda, gemms: &[CublasGemm]) -> Result<Matrix<u64>> {
     let mut table = Matrix::<u64>::scratch(ctx, [3 * LIST_LENGTH, 1])?;
     let mut addresses = (0..3).flat_map(|i| gemms.iter().map(move |gemm| gemm.addresses[i]));
     for first in (0..3 * gemms.len()).step_by(LIST_LENGTH) {

@@ -33,14 +33,14 @@ pub(crate) enum Direction {
     Backward,
 }
 
-/// A matrix as it enters a product.
+/// A matrix as it enters a GEMM.
 #[derive(Clone, Copy)]
-struct Factor<'a, T> {
+struct MatmulOperand<'a, T> {
     view: View<'a, T>,
     transposed: bool,
 }
 
-impl<'a> Factor<'a, Dyn> {
+impl<'a> MatmulOperand<'a, Dyn> {
     fn plain<T>(view: View<'a, T>) -> Self {
         Self { view: view.erase(), transposed: false }
     }
@@ -83,10 +83,10 @@ pub(crate) struct Affine<'a> {
 }
 
 /// For each group, its rows of `a` times the `b` of its expert give its rows of `out`.
-struct Products<'a> {
+struct GroupedGemm<'a> {
     groups: &'a [Group],
-    a: Factor<'a, Dyn>,
-    b: &'a (dyn Fn(usize) -> Result<Factor<'a, Dyn>> + Sync),
+    a: MatmulOperand<'a, Dyn>,
+    b: &'a (dyn Fn(usize) -> Result<MatmulOperand<'a, Dyn>> + Sync),
     out: ViewMut<'a, Dyn>,
     accumulate: Accumulate,
     affine: Affine<'a>,
@@ -99,8 +99,8 @@ pub(crate) fn matmul(
     weight: View<'_, Dyn>,
     out: ViewMut<'_, Dyn>,
 ) -> Result<()> {
-    let factors = [Factor::plain(x), Factor::transposed(weight)];
-    product(ctx, ["matmul", "x", "weight", "out"], factors, out, Accumulate::No)
+    let operands = [MatmulOperand::plain(x), MatmulOperand::transposed(weight)];
+    single_gemm(ctx, ["matmul", "x", "weight", "out"], operands, out, Accumulate::No)
 }
 
 /// Applies the `weight` of each group's expert to the group's rows. Other rows are left alone.
@@ -118,9 +118,9 @@ pub(crate) fn grouped_matmul<'a>(
         Direction::Forward => ["matmul", "x", "weight", "out"],
         Direction::Backward => ["matmul_dx", "dout", "weight", "dx"],
     };
-    let b = |expert| Ok(Factor { view: weight(expert)?, transposed });
-    let a = Factor::plain(x);
-    Products { groups, a, b: &b, out, accumulate: Accumulate::No, affine }.run(ctx, names)
+    let b = |expert| Ok(MatmulOperand { view: weight(expert)?, transposed });
+    let a = MatmulOperand::plain(x);
+    GroupedGemm { groups, a, b: &b, out, accumulate: Accumulate::No, affine }.run(ctx, names)
 }
 
 /// `dx += dout · weight`.
@@ -130,8 +130,8 @@ pub(crate) fn add_matmul_dx(
     weight: View<'_, f32>,
     dx: ViewMut<'_, f32>,
 ) -> Result<()> {
-    let factors = [dout, weight].map(Factor::plain);
-    product(ctx, ["matmul_dx", "dout", "weight", "dx"], factors, dx.erase(), Accumulate::Yes)
+    let operands = [dout, weight].map(MatmulOperand::plain);
+    single_gemm(ctx, ["matmul_dx", "dout", "weight", "dx"], operands, dx.erase(), Accumulate::Yes)
 }
 
 /// `doutᵀ · x`, for operands of one type.
@@ -142,23 +142,29 @@ pub(crate) fn matmul_dweight(
     dweight: ViewMut<'_, f32>,
     accumulate: Accumulate,
 ) -> Result<()> {
-    let factors = [Factor::transposed(dout), Factor::plain(x)];
-    product(ctx, ["matmul_dweight", "dout", "x", "dweight"], factors, dweight.erase(), accumulate)
+    let operands = [MatmulOperand::transposed(dout), MatmulOperand::plain(x)];
+    single_gemm(
+        ctx,
+        ["matmul_dweight", "dout", "x", "dweight"],
+        operands,
+        dweight.erase(),
+        accumulate,
+    )
 }
 
-fn product(
+fn single_gemm(
     ctx: &Context,
     names: [&'static str; 4],
-    [a, b]: [Factor<'_, Dyn>; 2],
+    [a, b]: [MatmulOperand<'_, Dyn>; 2],
     out: ViewMut<'_, Dyn>,
     accumulate: Accumulate,
 ) -> Result<()> {
     let groups = &[Group { expert: 0, rows: 0..a.shape()[0] }];
     let affine = Affine::default();
-    Products { groups, a, b: &|_| Ok(b), out, accumulate, affine }.run(ctx, names)
+    GroupedGemm { groups, a, b: &|_| Ok(b), out, accumulate, affine }.run(ctx, names)
 }
 
-impl Products<'_> {
+impl GroupedGemm<'_> {
     fn run(self, ctx: &Context, [name, a_name, b_name, out_name]: [&'static str; 4]) -> Result<()> {
         let op = ctx.op(name)?;
         let ([m, k], n) = (self.a.shape(), self.out.cols());
@@ -184,8 +190,8 @@ impl Products<'_> {
         op.run(
             || Ok(bytes),
             |backend| match backend {
-                Backend::Cpu => cpu::products(self),
-                Backend::Cuda(cuda) => cuda::products(ctx, cuda, self),
+                Backend::Cpu => cpu::grouped_gemm(self),
+                Backend::Cuda(cuda) => cuda::grouped_gemm(ctx, cuda, self),
             },
         )
     }

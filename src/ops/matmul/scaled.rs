@@ -1,13 +1,13 @@
-//! The same three products on e4m3 codes and their scales, by cuBLASLt on sm_90.
+//! The same three GEMMs on e4m3 codes and their scales, by cuBLASLt on sm_90.
 //!
-//! It sums only along the rows of both operands. So weights are kept in both forms, and the operands
-//! of their gradient are transposed as they are quantised.
+//! It sums only along the rows of both operands. So weights are kept in both forms, and the
+//! operands of their gradient are transposed as they are quantised.
 
 use std::ops::Range;
 
 use super::{Accumulate, Direction, Group, abi};
 use crate::device::Op;
-use crate::device::cuda::{Cuda, Grid, Kernel, LIST_LENGTH, Scaled, Scaling};
+use crate::device::cuda::{Cuda, Grid, Kernel, LIST_LENGTH, ScaledOperand, Scaling};
 use crate::error::ensure;
 use crate::ops::quantize::quantize_any_type;
 use crate::ops::{QuantizeOptions, quantize_both};
@@ -16,21 +16,21 @@ use crate::{
     QuantizedView, QuantizedViewMut, Recipe, Result, ScaleLayout, Scheme, View, ViewMut, bf16,
 };
 
-/// Every size of a product is a multiple of this: 16 bytes of codes. For the rows of `x` the manual
+/// Every size of a GEMM is a multiple of this: 16 bytes of codes. For the rows of `x` the manual
 /// asks only for 4, but TransformerEngine has found that too few.
 pub(crate) const SIZE_STEP: usize = 16;
 /// What NVIDIA recommends for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-/// A group's rows with as much of its padding as a product takes.
+/// A group's rows with as much of its padding as a GEMM takes.
 pub(crate) fn padded_rows(Group { rows, .. }: &Group) -> Range<usize> {
     rows.start..rows.start + rows.len().next_multiple_of(SIZE_STEP)
 }
 
-/// The GPU, if it has these products.
+/// The GPU, if it has these GEMMs.
 pub(crate) fn expect_device<'a>(op: Op<'a>) -> Result<&'a Cuda> {
     let Some(cuda) = op.context().as_cuda() else {
-        let message = "cuBLASLt's block-scaled FP8 product needs an sm_90 GPU, but this is the CPU";
+        let message = "cuBLASLt's block-scaled FP8 GEMM needs an sm_90 GPU, but this is the CPU";
         return Err(Error::new(ErrorKind::Unavailable, message).about(op));
     };
     cuda.expect_scaled_gemm().map(|()| cuda).map_err(|error| error.about(op))
@@ -40,37 +40,37 @@ pub(crate) fn expect_device<'a>(op: Op<'a>) -> Result<&'a Cuda> {
 #[derive(Debug)]
 pub(crate) struct ScaledWeight {
     /// Each row of scales is padded to a multiple of 4.
-    forms: [(Matrix<F8E4M3>, Matrix<f32>); 2],
+    orientations: [(Matrix<F8E4M3>, Matrix<f32>); 2],
     scheme: Scheme,
 }
 
 impl ScaledWeight {
     pub fn zeros(ctx: &Context, [rows, cols]: [usize; 2], recipe: Recipe) -> Result<Self> {
         let scheme = Scheme::new(Block::B128x128, recipe);
-        let form = |shape| -> Result<_> {
+        let orientation = |shape| -> Result<_> {
             let [p, q] = scheme.scale_shape(shape);
             Ok((Matrix::zeros(ctx, shape)?, Matrix::zeros(ctx, [p, q.next_multiple_of(4)])?))
         };
-        Ok(Self { forms: [form([rows, cols])?, form([cols, rows])?], scheme })
+        Ok(Self { orientations: [orientation([rows, cols])?, orientation([cols, rows])?], scheme })
     }
 
     pub fn quantize<W: Float>(&mut self, ctx: &Context, weight: View<'_, W>) -> Result<()> {
-        let [straight, transposed] = self.forms.each_mut().map(|(codes, scales)| {
+        let [untransposed, transposed] = self.orientations.each_mut().map(|(codes, scales)| {
             let used = scales.view_mut().slice_cols(..self.scheme.scale_shape(codes.shape())[1])?;
             QuantizedViewMut::new(codes, used, self.scheme)
         });
-        quantize_both(ctx, weight, straight?, transposed?, Default::default())
+        quantize_both(ctx, weight, untransposed?, transposed?, Default::default())
     }
 
-    fn form(&self, direction: Direction) -> (View<'_, F8E4M3>, Scaled) {
-        let (codes, scales) = &self.forms[usize::from(direction == Direction::Backward)];
+    fn orientation(&self, direction: Direction) -> (View<'_, F8E4M3>, ScaledOperand) {
+        let (codes, scales) = &self.orientations[usize::from(direction == Direction::Backward)];
         let (codes, scales) = (codes.view(), scales.view().as_ptr());
-        (codes, Scaled { codes: codes.region, scales, scaling: Scaling::Squares })
+        (codes, ScaledOperand { codes: codes.region, scales, scaling: Scaling::Block128x128 })
     }
 }
 
-/// Like [`grouped_matmul`](super::grouped_matmul), but it also writes the [`padded_rows`]. `x` is in
-/// 1x128 blocks with row-major scales.
+/// Like [`grouped_matmul`](super::grouped_matmul), but it also writes the [`padded_rows`]. `x` is
+/// in 1x128 blocks with row-major scales.
 pub(crate) fn grouped_matmul<'a>(
     ctx: &Context,
     groups: &[Group],
@@ -92,7 +92,7 @@ pub(crate) fn grouped_matmul<'a>(
     expect_aligned(op, "out", out.view().erase())?;
     let (mut bytes, mut end) = (0, 0);
     for group in groups {
-        let (rows, (codes, _)) = (padded_rows(group), weight(group.expert)?.form(direction));
+        let (rows, (codes, _)) = (padded_rows(group), weight(group.expert)?.orientation(direction));
         op.expect("weight", codes, [n, k])?;
         ensure!(
             rows.start.is_multiple_of(SIZE_STEP) && end <= rows.start && rows.end <= m,
@@ -104,14 +104,18 @@ pub(crate) fn grouped_matmul<'a>(
 
     let mut by_group = Matrix::<f32>::scratch(ctx, scales.shape())?;
     let mut workspace = Matrix::<u8>::scratch(ctx, [1, WORKSPACE_BYTES])?;
-    let product = |group: &Group, by_group: View<'_, f32>, workspace: ViewMut<'_, u8>| {
+    let gemm = |group: &Group, by_group: View<'_, f32>, workspace: ViewMut<'_, u8>| {
         let rows = || padded_rows(group);
         let (codes, scales) = (x.codes().slice_rows(rows())?, by_group.slice_rows(rows())?);
-        let x = Scaled { codes: codes.region, scales: scales.as_ptr(), scaling: Scaling::Rows };
-        let factors = [x, weight(group.expert)?.form(direction).1];
+        let x = ScaledOperand {
+            codes: codes.region,
+            scales: scales.as_ptr(),
+            scaling: Scaling::Vec128,
+        };
+        let operands = [x, weight(group.expert)?.orientation(direction).1];
         let out = (out.region.slice_rows(rows())?, Accumulate::No.beta());
         // SAFETY: the shapes and alignments have been checked, and allocations start on 256 bytes.
-        unsafe { cuda.scaled_gemm(factors, out, workspace.region) }
+        unsafe { cuda.scaled_gemm(operands, out, workspace.region) }
     };
     op.run(
         || Ok(bytes),
@@ -119,7 +123,7 @@ pub(crate) fn grouped_matmul<'a>(
             groups.chunks(LIST_LENGTH).try_for_each(|groups| {
                 // SAFETY: the groups have been checked against the rows of both.
                 unsafe { transpose_scales(cuda, groups, scales, by_group.view_mut()) }?;
-                groups.iter().try_for_each(|g| product(g, by_group.view(), workspace.view_mut()))
+                groups.iter().try_for_each(|g| gemm(g, by_group.view(), workspace.view_mut()))
             })
         },
     )
@@ -182,18 +186,19 @@ pub(crate) fn add_matmul_dweight(
             QuantizeOptions::default().transposed(),
         )?;
     }
-    let factors = [dout_t.view(), x_t.view()].map(|QuantizedView { codes, scales, .. }| Scaled {
-        codes: codes.region,
-        scales: scales.region.data.cast(),
-        scaling: Scaling::Rows,
-    });
+    let operands =
+        [dout_t.view(), x_t.view()].map(|QuantizedView { codes, scales, .. }| ScaledOperand {
+            codes: codes.region,
+            scales: scales.region.data.cast(),
+            scaling: Scaling::Vec128,
+        });
     let mut workspace = Matrix::<u8>::scratch(ctx, [1, WORKSPACE_BYTES])?;
     let (out, workspace) = ((dweight.region, Accumulate::Yes.beta()), workspace.view_mut().region);
     op.run(
         || Ok(rows * (n + k) + 2 * dweight.region.bytes()),
         // SAFETY: the shapes and alignments have been checked, and allocations start on 256 bytes.
         // With a multiple of 4 rows, column-major scales have no gaps.
-        |_| unsafe { cuda.scaled_gemm(factors, out, workspace) },
+        |_| unsafe { cuda.scaled_gemm(operands, out, workspace) },
     )
 }
 

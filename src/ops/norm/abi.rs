@@ -2,15 +2,15 @@
 #![allow(non_upper_case_globals, dead_code, unused_imports)]
 pub use crate::device::cuda::abi::*;
 
-pub const kNormStrips: NormGeometry = 16;
+pub const kNormMaxTiles: NormGeometry = 16;
 pub const kNormDigits: NormGeometry = 40;
 pub type NormGeometry = ::std::os::raw::c_uint;
 #[repr(C)]
 pub struct NormAddParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub x: MatrixArg,
     pub digits: *mut u64,
-    pub strips: u32,
+    pub tiles_per_warp: u32,
 }
 #[repr(C)]
 pub struct NormFinishParams {

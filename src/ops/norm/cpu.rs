@@ -1,42 +1,42 @@
 use rayon::prelude::*;
 
 use super::DIGITS;
-use crate::ops::runs::runs;
+use crate::ops::elementwise::par_chunks;
 use crate::{Result, View, ViewMut};
 
 const BINS: usize = 32;
 
 /// Neighbours mostly share a bin. With a table for each of these, they do not wait for one another.
-const WAYS: usize = 4;
+const COPIES: usize = 4;
 
 /// Squares are made for this many elements at a time, which vectorises, and then sorted into bins.
 const BATCH: usize = 256;
 
 pub(super) fn add(x: View<'_, f32>, mut digits: ViewMut<'_, u64>) -> Result<()> {
-    let sum = runs([x.region], size_of::<f32>())
-        // SAFETY: a run is part of `x`.
-        .map(|[run]| digits_of(unsafe { View::<f32>::wrap(run) }.row(0)))
+    let sum = par_chunks([x.region], size_of::<f32>())
+        // SAFETY: a chunk is part of `x`.
+        .map(|[chunk]| digits_of(unsafe { View::<f32>::wrap(chunk) }.row(0)))
         .reduce(|| [0; DIGITS], |a, b| std::array::from_fn(|i| a[i] + b[i]));
     digits.row_mut::<u64>(0).iter_mut().zip(sum).for_each(|(digit, added)| *digit += added);
     Ok(())
 }
 
-/// A run has far fewer than the 2²⁵ elements that would fill a bin.
+/// A chunk has far fewer than the 2²⁵ elements that would fill a bin.
 fn digits_of(x: &[u32]) -> [u64; DIGITS] {
-    let mut bins = [[0u64; WAYS]; BINS];
+    let mut bins = [[0u64; COPIES]; BINS];
     for x in x.chunks(BATCH) {
         let mut squares = [0; BATCH];
         crate::device::cpu::vectorize!(_simd => fill_squares(&mut squares, x));
-        for (x, squares) in x.chunks(WAYS).zip(squares.as_chunks::<WAYS>().0) {
-            for (way, (bits, square)) in x.iter().zip(squares).enumerate() {
-                let bin = &mut bins[(bits >> 26) as usize % BINS][way];
+        for (x, squares) in x.chunks(COPIES).zip(squares.as_chunks::<COPIES>().0) {
+            for (copy, (bits, square)) in x.iter().zip(squares).enumerate() {
+                let bin = &mut bins[(bits >> 26) as usize % BINS][copy];
                 *bin = bin.wrapping_add(*square);
             }
         }
     }
     let mut digits = [0; DIGITS];
-    for (bin, ways) in bins.iter().enumerate() {
-        let sum: u64 = ways.iter().sum();
+    for (bin, copies) in bins.iter().enumerate() {
+        let sum: u64 = copies.iter().sum();
         digits[bin] += sum & 0xFFFF_FFFF;
         digits[bin + 2] += sum >> 32;
     }

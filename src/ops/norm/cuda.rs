@@ -1,24 +1,25 @@
 use super::abi;
 use crate::device::cuda::{Cuda, Grid, Kernel};
-use crate::ops::runs::body_and_tail;
+use crate::ops::elementwise::body_and_tail;
 use crate::{DType, Result, View, ViewMut};
 
-/// With fewer strips a warp, clearing and adding up its bins would take too many instructions.
-const FEWEST_STRIPS: u32 = 2;
+/// With fewer tiles a warp, clearing and adding up its bins would take too many instructions.
+const MIN_TILES: u32 = 2;
 /// About as many as a multiprocessor holds at once.
 const RESIDENT_BLOCKS: u32 = 8;
 
 pub(super) fn add(cuda: &Cuda, x: View<'_, f32>, digits: ViewMut<'_, u64>) -> Result<()> {
     body_and_tail([x.region]).into_iter().try_for_each(|[x]| {
-        let (grid, sweep) = Grid::sweep(x.shape(), abi::kStripCols, None)?;
-        // Warps take more strips once the GPU is filled several times over.
+        let (grid, tile_grid) = Grid::warp_tiles(x.shape(), abi::kWarpTileCols, None)?;
+        // Warps take more tiles once the GPU is filled several times over.
         let resident = RESIDENT_BLOCKS * cuda.multiprocessors() as u32;
-        let usual = (grid.blocks / (4 * resident)).clamp(FEWEST_STRIPS, abi::kNormStrips);
-        let strips = cuda.shape.run(usual, abi::kNormStrips);
-        let grid = Grid::blocks(grid.blocks.div_ceil(strips) as usize, grid.threads)?;
+        let usual = (grid.blocks / (4 * resident)).clamp(MIN_TILES, abi::kNormMaxTiles);
+        let tiles_per_warp = cuda.shape.tiles_in_turn(usual, abi::kNormMaxTiles);
+        let grid = Grid::blocks(grid.blocks.div_ceil(tiles_per_warp) as usize, grid.threads)?;
         let kernel = Kernel::tiled("norm", "norm_add", [DType::F32; 2], [x]);
-        let params = abi::NormAddParams { sweep, x: x.into(), digits: digits.as_ptr(), strips };
-        // SAFETY: the sweep covers `x`, and `digits` has all digits.
+        let params =
+            abi::NormAddParams { tile_grid, x: x.into(), digits: digits.as_ptr(), tiles_per_warp };
+        // SAFETY: the tile grid covers `x`, and `digits` has all digits.
         unsafe { cuda.launch(kernel, grid, &params) }
     })
 }

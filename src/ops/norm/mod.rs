@@ -1,9 +1,9 @@
 //! The global norm of gradients, from a sum of squares that no order changes.
 //!
 //! An f32 is m · 2^(e − 150), with a 24-bit m. Its square is taken as q · 2^(2e − 277), where q is
-//! m² / 2²³, rounded. The sum is an integer in base 2¹⁶, in units of 2⁻²⁷⁷, whose digits are 64 bits
-//! wide and are carried only at the end. Infinity and NaN count as numbers from 2¹²⁸ up, so they
-//! give a norm beyond f32.
+//! m² / 2²³, rounded. The sum is an integer in base 2¹⁶, in units of 2⁻²⁷⁷, whose digits are 64
+//! bits wide and are carried only at the end. Infinity and NaN count as numbers from 2¹²⁸ up, so
+//! they give a norm beyond f32.
 
 mod abi;
 mod cpu;
@@ -107,7 +107,8 @@ impl GradientNorm {
         self.clear(ctx)
     }
 
-    /// Starts a new sum. An optimizer does so in each step, as one that failed has left its squares.
+    /// Starts a new sum. An optimizer does so in each step, as one that failed has left its
+    /// squares.
     pub(crate) fn clear(&mut self, ctx: &Context) -> Result<()> {
         ctx.fill(&mut self.digits, 0)
     }

@@ -14,8 +14,8 @@ use crate::{Context, Result, View, ViewMut};
 ///
 /// `expert_rank` `[E, 1]` holds each expert's rank, or −1 for none; see
 /// [`ExpertMap::rank_table`](crate::shard::ExpertMap::rank_table). `token_in_rank` `[T, W]` gets 1
-/// where any of the token's experts lives and 0 elsewhere, and `tokens_per_rank` `[W, 1]` its column
-/// sums: a token travels to a rank once. A table of nodes gives the same for nodes.
+/// where any of the token's experts lives and 0 elsewhere, and `tokens_per_rank` `[W, 1]` its
+/// column sums: a token travels to a rank once. A table of nodes gives the same for nodes.
 ///
 /// An id that is out of range or repeated within a token, or that leads to a rank out of range, is
 /// an [`Index`](crate::ErrorKind::Index) error. W is at most [`MAX_EXPERTS`].

@@ -1,4 +1,4 @@
-use super::{Plan, Sizes, Table, Window};
+use super::{Plan, PlanSizes, Table, TokenWindow};
 use crate::device::{Fault, Op};
 use crate::{DType, Dyn, Result, View, ViewMut};
 
@@ -13,10 +13,10 @@ pub(in crate::ops) fn index_at(index: View<'_, Dyn>, row: usize, col: usize) -> 
 pub(super) fn plan(
     op: Op<'_>,
     ids: View<'_, Dyn>,
-    sizes: Sizes,
+    sizes: PlanSizes,
     tables: ViewMut<'_, i32>,
 ) -> Result<()> {
-    let Sizes { topk, experts, alignment, fixed, capacity, .. } = sizes;
+    let PlanSizes { topk, experts, alignment, fixed, capacity, .. } = sizes;
     let len = tables.rows();
     let mut tables = tables.reshape([1, len])?;
     let [counts, offsets, slot_row, row_token, row_expert] = (tables.row_mut::<i32>(0))
@@ -113,7 +113,7 @@ impl Plan {
     }
 }
 
-impl<'a> Window<'a> {
+impl<'a> TokenWindow<'a> {
     /// The window's tokens, up to its end, from a table in host memory.
     pub(in crate::ops) fn host_tokens(self) -> &'a [i32] {
         let tokens = column(self.tokens);

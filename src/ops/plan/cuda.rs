@@ -1,4 +1,4 @@
-use super::{Plan, PlanRows, Selection, Sizes, Table, Window, abi};
+use super::{Plan, PlanRows, PlanSizes, Selection, Table, TokenWindow, abi};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::{Dyn, Result, View, ViewMut};
@@ -8,7 +8,7 @@ const MIN_TILE_SLOTS: usize = 128;
 /// Each block of `plan_fill` repeats the scan of the offsets, so there should not be too many.
 const MAX_FILL_BLOCKS: usize = 512;
 
-/// How many runs of tokens `plan_count` counts separately.
+/// How many tiles of tokens `plan_count` counts separately.
 pub(super) fn tiles(tokens: usize, topk: usize) -> usize {
     (tokens * topk).div_ceil(MIN_TILE_SLOTS).min(abi::kPlanTiles as usize)
 }
@@ -17,10 +17,10 @@ pub(super) fn plan(
     cuda: &Cuda,
     op: Op<'_>,
     ids: View<'_, Dyn>,
-    sizes: Sizes,
+    sizes: PlanSizes,
     tables: ViewMut<'_, i32>,
 ) -> Result<()> {
-    let Sizes { tokens, topk, experts, alignment, fixed, capacity, tiles } = sizes;
+    let PlanSizes { tokens, topk, experts, alignment, fixed, capacity, tiles } = sizes;
     let table = |table| tables.as_ptr().wrapping_add(sizes.range(table).start);
     let params = abi::PlanParams {
         ids: ids.region.into(),
@@ -52,7 +52,7 @@ pub(super) fn plan(
     ];
     launches.into_iter().try_for_each(|(name, grid)| {
         // SAFETY: `ids` is [T, K], the tables have the lengths that `sizes` gives them, and
-        // `Sizes::new` keeps every size within i32. The kernels check each id.
+        // `PlanSizes::new` keeps every size within i32. The kernels check each id.
         unsafe { cuda.launch(Kernel::new("plan", name), grid, &params) }
     })
 }
@@ -81,25 +81,31 @@ impl Plan {
 }
 
 impl PlanRows<'_> {
-    /// The launch of a kernel that fills these rows of an output, a warp for each strip. The kernel
-    /// touches no row beyond the output's.
+    /// The launch of a kernel that fills these rows of an output, a warp for each warp tile. The
+    /// kernel touches no row beyond the output's.
     pub(in crate::ops) fn launch(
         self,
         cuda: &Cuda,
         op: Op<'_>,
         [out_rows, cols]: [usize; 2],
-        strip_cols: u32,
+        tile_cols: u32,
     ) -> Result<(Grid, abi::UnzipRows)> {
         let plan = self.plan;
-        let (sweep_rows, window) = match self.selection {
+        let (grid_rows, window) = match self.selection {
             Selection::All => (plan.tokens_and_padding(out_rows), abi::TokenWindow::NONE),
             Selection::Part(window) => (window.len, window.into()),
         };
-        let (grid, sweep) = Grid::sweep([sweep_rows, cols], strip_cols, None)?;
+        let (grid, tile_grid) = Grid::warp_tiles([grid_rows, cols], tile_cols, None)?;
         let fault = cuda.fault_arg(op.site("out", "row"));
         Ok((
             grid,
-            abi::UnzipRows { sweep, out_rows: out_rows as i64, plan: plan.into(), window, fault },
+            abi::UnzipRows {
+                tile_grid,
+                out_rows: out_rows as i64,
+                plan: plan.into(),
+                window,
+                fault,
+            },
         ))
     }
 }
@@ -109,8 +115,8 @@ impl abi::TokenWindow {
         Self { tokens: std::ptr::null(), begin: std::ptr::null(), end: std::ptr::null(), skip: 0 };
 }
 
-impl From<Window<'_>> for abi::TokenWindow {
-    fn from(window: Window<'_>) -> Self {
+impl From<TokenWindow<'_>> for abi::TokenWindow {
+    fn from(window: TokenWindow<'_>) -> Self {
         let [begin, end] = window.bounds.map_or([std::ptr::null(); 2], |bounds| {
             [bounds.as_ptr(), bounds.as_ptr().wrapping_add(bounds.rows() - 1)]
         });

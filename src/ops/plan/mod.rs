@@ -9,7 +9,7 @@ use std::ops::Range;
 
 pub(super) use cpu::index_at;
 pub use rows::{ExpertRows, PlanRows};
-pub(super) use rows::{Selection, Window};
+pub(super) use rows::{Selection, TokenWindow};
 
 use crate::device::{Backend, Op};
 use crate::error::ensure;
@@ -41,14 +41,15 @@ impl PlanOptions {
         Self { experts, alignment: 1, fixed: false, capacity: None }
     }
 
-    /// Pads each expert's rows to a multiple of `rows`. FP8 matrix products want 128.
+    /// Pads each expert's rows to a multiple of `rows`. FP8 GEMMs want 128.
     pub fn alignment(self, rows: usize) -> Self {
         Self { alignment: rows, fixed: false, ..self }
     }
 
-    /// Gives every expert exactly this many rows, even one without tokens, in place of an alignment.
-    /// A batched matrix product wants that. An expert with more tokens is an
-    /// [`ErrorKind::Capacity`] error; [`drop_over_capacity`](super::drop_over_capacity) prevents it.
+    /// Gives every expert exactly this many rows, even one without tokens, in place of an
+    /// alignment. A batched GEMM wants that. An expert with more tokens is an
+    /// [`ErrorKind::Capacity`] error; [`drop_over_capacity`](super::drop_over_capacity) prevents
+    /// it.
     #[doc(alias = "regroup_tokens")]
     pub fn rows_per_expert(self, rows: usize) -> Self {
         Self { alignment: rows, fixed: true, ..self }
@@ -70,14 +71,14 @@ impl PlanOptions {
 /// number of rows, M, is known only on the device.
 #[derive(Debug)]
 pub struct Plan {
-    sizes: Sizes,
+    sizes: PlanSizes,
     memory: Matrix<i32>,
     /// False if the device failed while it was writing the tables.
     intact: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Sizes {
+struct PlanSizes {
     tokens: usize,
     topk: usize,
     experts: usize,
@@ -85,7 +86,7 @@ struct Sizes {
     /// Whether each expert has `alignment` rows, whatever its count.
     fixed: bool,
     capacity: usize,
-    /// The runs of tokens that the CUDA kernels count separately.
+    /// The tiles of tokens that the CUDA kernels count separately.
     tiles: usize,
 }
 
@@ -100,7 +101,7 @@ enum Table {
     TileCounts,
 }
 
-impl Sizes {
+impl PlanSizes {
     fn new(op: Op<'_>, [tokens, topk]: [usize; 2], options: PlanOptions) -> Result<Self> {
         let PlanOptions { experts, alignment, fixed, capacity } = options;
         ensure!(experts <= MAX_EXPERTS, "{op}: {experts} experts are more than {MAX_EXPERTS}");
@@ -158,7 +159,7 @@ pub fn plan<'a, I: IndexElement>(
     options: PlanOptions,
 ) -> Result<Plan> {
     let ids = ids.into();
-    let sizes = Sizes::new(ctx.op("plan")?, ids.shape(), options)?;
+    let sizes = PlanSizes::new(ctx.op("plan")?, ids.shape(), options)?;
     let memory = Matrix::scratch(ctx, [sizes.range(Table::TileCounts).end, 1])?;
     let mut plan = Plan { sizes, memory, intact: false };
     plan.update(ctx, ids)?;
@@ -243,8 +244,8 @@ impl Plan {
         self.table(Table::RowToken)
     }
 
-    /// `[capacity, 1]`: the expert of each row, or −1 for padding and from row M on. Grouped matrix
-    /// products such as DeepGEMM's take this form.
+    /// `[capacity, 1]`: the expert of each row, or −1 for padding and from row M on. Grouped GEMMs
+    /// such as DeepGEMM's take this form.
     pub fn row_expert(&self) -> View<'_, i32> {
         self.table(Table::RowExpert)
     }

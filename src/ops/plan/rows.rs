@@ -19,7 +19,7 @@ pub struct PlanRows<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(in crate::ops) enum Selection<'a> {
     All,
-    Part(Window<'a>),
+    Part(TokenWindow<'a>),
 }
 
 /// Some of one expert's rows, from [`Plan::expert_rows`]. Their tokens are
@@ -27,14 +27,15 @@ pub(in crate::ops) enum Selection<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertRows<'a> {
     pub(in crate::ops) plan: &'a Plan,
-    pub(in crate::ops) window: Window<'a>,
+    pub(in crate::ops) window: TokenWindow<'a>,
 }
 
 /// `len` entries of a table of tokens, from `begin + skip` on, as far as they lie before `end`.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::ops) struct Window<'a> {
+pub(in crate::ops) struct TokenWindow<'a> {
     pub tokens: View<'a, i32>,
-    /// A run of the plan's offsets, from `begin` to `end`. Without it the window is the whole table.
+    /// A range of the plan's offsets, from `begin` to `end`. Without it the window is the whole
+    /// table.
     pub bounds: Option<View<'a, i32>>,
     pub skip: usize,
     pub len: usize,
@@ -62,9 +63,9 @@ impl Plan {
         Ok(ExpertRows { plan: self, window: self.window(expert..expert + 1, rows) })
     }
 
-    fn window(&self, experts: Range<usize>, rows: Range<usize>) -> Window<'_> {
+    fn window(&self, experts: Range<usize>, rows: Range<usize>) -> TokenWindow<'_> {
         let bounds = Some(self.offsets_of(experts));
-        Window { tokens: self.row_token(), bounds, skip: rows.start, len: rows.len() }
+        TokenWindow { tokens: self.row_token(), bounds, skip: rows.start, len: rows.len() }
     }
 }
 
@@ -85,7 +86,7 @@ impl<'a> PlanRows<'a> {
     }
 
     /// The rows as a window, for an output of `out_rows` rows.
-    pub(in crate::ops) fn window(self, out_rows: usize) -> Window<'a> {
+    pub(in crate::ops) fn window(self, out_rows: usize) -> TokenWindow<'a> {
         match self.selection {
             Selection::All => {
                 self.plan.window(0..self.plan.experts(), 0..out_rows.min(self.plan.capacity()))

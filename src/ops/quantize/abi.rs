@@ -4,13 +4,13 @@ pub use crate::device::cuda::abi::*;
 
 #[repr(C)]
 pub struct QuantizeRowsParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub x: MatrixArg,
     pub out: QuantizedArg,
 }
 #[repr(C)]
 pub struct DequantizeRowsParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub x: QuantizedArg,
     pub out: MatrixArg,
 }
@@ -21,17 +21,17 @@ pub struct QuantizeUnzipParams {
     pub out: QuantizedArg,
 }
 #[repr(C)]
-pub struct QuantizeSquaresParams {
+pub struct QuantizeBlockTilesParams {
     pub members: [*mut ::std::os::raw::c_void; 256usize],
     pub member_bytes: i64,
     pub x: QuantizedArg,
-    pub x_lines: LinesArg,
-    pub outputs: SquareOutputs,
+    pub x_axis: QuantAxisArg,
+    pub outputs: BlockTileOutputs,
 }
 #[repr(C)]
-pub struct DequantizeSquaresParams {
-    pub grid: SquareGrid,
+pub struct DequantizeBlockTilesParams {
+    pub grid: BlockTileGrid,
     pub x: QuantizedArg,
-    pub x_lines: LinesArg,
+    pub x_axis: QuantAxisArg,
     pub out: MatrixArg,
 }

@@ -1,4 +1,4 @@
-use super::{Forms, abi};
+use super::{QuantizeOutputs, abi};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel, LIST_LENGTH, launch_lists};
 use crate::ops::plan::{Plan, PlanRows};
@@ -14,19 +14,21 @@ pub(super) fn quantize(
     cuda: &Cuda,
     op: Op<'_>,
     members: &[Operand<'_, Dyn>],
-    mut forms: Forms<'_>,
+    mut outputs: QuantizeOutputs<'_>,
     stop_at: Option<&Plan>,
 ) -> Result<()> {
-    if let ([Operand { data: x, scales: None }], Some(out)) = (members, forms.in_row_blocks()) {
+    if let ([Operand { data: x, scales: None }], Some(out)) = (members, outputs.in_row_blocks()) {
         let kernel = Kernel::tiled(
             "quantize",
             "quantize_rows",
             [x.dtype(), out.codes.dtype()],
             [x.region, out.codes.region],
         );
-        let (grid, sweep) = Grid::bands(x.shape(), stop_at.map(Plan::num_rows))?;
-        let params = abi::QuantizeRowsParams { sweep, x: x.region.into(), out: out.view().into() };
-        // SAFETY: `x` and the codes have the sweep's shape, and there is a scale for each block.
+        let (grid, tile_grid) = Grid::row_quant_tiles(x.shape(), stop_at.map(Plan::num_rows))?;
+        let params =
+            abi::QuantizeRowsParams { tile_grid, x: x.region.into(), out: out.view().into() };
+        // SAFETY: `x` and the codes have the tile grid's shape, and there is a scale for each
+        // block.
         return unsafe { cuda.launch(kernel, grid, &params) };
     }
 
@@ -42,30 +44,30 @@ pub(super) fn quantize(
     let mut first = 0;
     for list in lists {
         let source = members[first].quantized();
-        let squares = Squares::new(
+        let tiles = BlockTileLaunch::new(
             cuda,
             op,
             list[0].shape(),
             list.len(),
             source.map(|x| x.scheme),
-            forms.member(first)?,
+            outputs.member(first)?,
             stop_at,
         )?;
         let plain = abi::QuantizedArg { codes: list[0].into(), scales: abi::ScalesArg::NONE };
         let x = source.map_or(plain, Into::into);
-        let mut params = abi::QuantizeSquaresParams {
+        let mut params = abi::QuantizeBlockTilesParams {
             members: [std::ptr::null_mut(); LIST_LENGTH],
             member_bytes: spacing(list).unwrap_or(0),
             x,
-            x_lines: abi::LinesArg::new(&x.scales, false, &squares.outputs.grid),
-            outputs: squares.outputs,
+            x_axis: abi::QuantAxisArg::new(&x.scales, false, &tiles.arg.grid),
+            outputs: tiles.arg,
         };
         params.members.iter_mut().zip(list).for_each(|(entry, x)| *entry = x.data.cast());
         // SAFETY: the members have one shape and stride, and the stacks go on for as many more.
         unsafe {
             cuda.launch(
-                squares.kernel("quantize_square", "quantize_squares", list),
-                squares.grid,
+                tiles.kernel("quantize_block_tile", "quantize_squares", list),
+                tiles.grid,
                 &params,
             )
         }?;
@@ -74,7 +76,8 @@ pub(super) fn quantize(
     Ok(())
 }
 
-/// The bytes from each matrix to the next, if they have one stride and are evenly spaced, as in a stack.
+/// The bytes from each matrix to the next, if they have one stride and are evenly spaced, as in a
+/// stack.
 fn spacing(members: &[Region]) -> Option<i64> {
     let step = |pair: &[Region]| pair[1].data.addr().wrapping_sub(pair[0].data.addr()) as i64;
     let first = step(members.get(..2)?);
@@ -82,124 +85,130 @@ fn spacing(members: &[Region]) -> Option<i64> {
     (first != 0 && members.windows(2).all(is_even)).then_some(first)
 }
 
-/// The launch of a kernel that quantises squares.
-pub(in crate::ops) struct Squares<'a> {
+/// The launch of a kernel that quantises block tiles.
+pub(in crate::ops) struct BlockTileLaunch<'a> {
     pub grid: Grid,
-    pub outputs: abi::SquareOutputs,
-    forms: Forms<'a>,
+    pub arg: abi::BlockTileOutputs,
+    outputs: QuantizeOutputs<'a>,
     /// How many matrices are written, one below the other.
     count: usize,
     stop_at: Option<&'a Plan>,
 }
 
-impl<'a> Squares<'a> {
-    /// `forms` are those of the first of `count` matrices of `shape`, which are quantised by `source`
-    /// if at all.
+impl<'a> BlockTileLaunch<'a> {
+    /// `outputs` are those of the first of `count` matrices of `shape`, which are quantised by
+    /// `source` if at all.
     pub fn new(
         cuda: &Cuda,
         op: Op<'_>,
         shape: [usize; 2],
         count: usize,
         source: Option<Scheme>,
-        forms: Forms<'a>,
+        outputs: QuantizeOutputs<'a>,
         stop_at: Option<&'a Plan>,
     ) -> Result<Self> {
-        // Where a square has one scale in each of 128 sectors, a run of squares shares the sectors.
-        // An FP8 source moves fewer bytes per scale, and so takes the longer run if the GPU stays full.
+        // Where a block tile has one scale in each of 128 sectors, the tiles of a thread block
+        // share the sectors. An FP8 source moves fewer bytes per scale, and so takes more of them
+        // if the GPU stays full.
         let [down, across] = shape.map(|side| side.div_ceil(SIDE));
-        let is_plenty = down * across >= cuda.multiprocessors() * abi::kScaleSlots as usize;
-        let usual = if source.is_some() && is_plenty { abi::kScaleSlots } else { 2 };
-        let length = cuda.shape.run(usual, abi::kScaleSlots) as usize;
-        let outputs = forms.iter().map(|(form, transposed)| (form.scheme, transposed));
-        let run = source.map(|scheme| (scheme, false)).into_iter().chain(outputs).find_map(
-            |(scheme, transposed)| {
-                let along_rows = match (scheme.block().shape(), scheme.layout()) {
-                    ([1, SIDE], ScaleLayout::RowMajor) => true,
-                    ([SIDE, 1], ScaleLayout::ColumnMajor | ScaleLayout::PackedUe8m0) => false,
-                    _ => return None,
-                };
-                Some(if along_rows != transposed { [1, length] } else { [length, 1] })
-            },
-        );
-        let (grid, square_grid) = square_grid(shape, count, run.unwrap_or([1, 1]), stop_at)?;
+        let is_plenty = down * across >= cuda.multiprocessors() * abi::kStagedScales as usize;
+        let usual = if source.is_some() && is_plenty { abi::kStagedScales } else { 2 };
+        let length = cuda.shape.tiles_in_turn(usual, abi::kStagedScales) as usize;
+        let schemes = outputs.iter().map(|(output, transposed)| (output.scheme, transposed));
+        let tiles_per_block =
+            source.map(|scheme| (scheme, false)).into_iter().chain(schemes).find_map(
+                |(scheme, transposed)| {
+                    let along_rows = match (scheme.block().shape(), scheme.layout()) {
+                        ([1, SIDE], ScaleLayout::RowMajor) => true,
+                        ([SIDE, 1], ScaleLayout::ColumnMajor | ScaleLayout::PackedUe8m0) => false,
+                        _ => return None,
+                    };
+                    Some(if along_rows != transposed { [1, length] } else { [length, 1] })
+                },
+            );
+        let (grid, tile_grid) =
+            block_tile_grid(shape, count, tiles_per_block.unwrap_or([1, 1]), stop_at)?;
 
-        let groups = stop_at.filter(|_| forms.is_grouped());
-        let form = |form: &Option<QuantizedViewMut<'_, Dyn>>| {
-            form.as_ref().map_or(abi::QuantizedArg::NONE, |form| form.view().into())
+        let groups = stop_at.filter(|_| outputs.is_grouped());
+        let to_arg = |output: &Option<QuantizedViewMut<'_, Dyn>>| {
+            output.as_ref().map_or(abi::QuantizedArg::NONE, |output| output.view().into())
         };
-        let args = [form(&forms.straight), form(&forms.transposed)];
-        let outputs = abi::SquareOutputs {
-            grid: square_grid,
-            forms: args,
-            lines: [0, 1].map(|i| abi::LinesArg::new(&args[i].scales, i == 1, &square_grid)),
+        let args = [to_arg(&outputs.untransposed), to_arg(&outputs.transposed)];
+        let arg = abi::BlockTileOutputs {
+            grid: tile_grid,
+            matrices: args,
+            axes: [0, 1].map(|i| abi::QuantAxisArg::new(&args[i].scales, i == 1, &tile_grid)),
             group_offsets: groups.map_or(std::ptr::null(), |plan| plan.offsets().as_ptr()),
             groups: groups.map_or(0, |plan| plan.experts() as i32),
-            is_e5m2: forms.iter().any(|(form, _)| form.codes.dtype() == DType::F8E5M2).into(),
+            is_e5m2: outputs.iter().any(|(output, _)| output.codes.dtype() == DType::F8E5M2).into(),
             fault: cuda.fault_arg(op.site("x", "row")),
         };
-        Ok(Self { grid, outputs, forms, count, stop_at })
+        Ok(Self { grid, arg, outputs, count, stop_at })
     }
 
     /// The kernel for these inputs: the fast one if they and the outputs allow it.
     pub fn kernel(&self, module: &'static str, name: &'static str, inputs: &[Region]) -> Kernel {
-        let written = |(form, transposed): (&QuantizedViewMut<'_, Dyn>, bool)| {
-            let codes = Region { rows: self.count * form.codes.rows(), ..form.codes.region };
+        let written = |(output, transposed): (&QuantizedViewMut<'_, Dyn>, bool)| {
+            let codes = Region { rows: self.count * output.codes.rows(), ..output.codes.region };
             let Some(plan) = self.stop_at.filter(|_| transposed) else { return codes };
             // The plan, not the view, says where a transposed row begins or ends. One that needs
             // more rows than it has ends at its capacity, and only the device knows that.
             let ends = plan.alignment() | plan.capacity();
-            if self.forms.is_grouped() {
+            if self.outputs.is_grouped() {
                 Region { cols: ends, stride: ends, ..codes }
             } else {
                 Region { cols: codes.cols | ends, ..codes }
             }
         };
-        let matrices = inputs.iter().copied().chain(self.forms.iter().map(written));
+        let matrices = inputs.iter().copied().chain(self.outputs.iter().map(written));
         Kernel::tiled_by_name(module, name, [inputs[0].dtype.name(), "fp8"], matrices)
     }
 }
 
-impl abi::LinesArg {
-    /// For a matrix with these scales, in a kernel that takes the runs of `grid`.
-    fn new(scales: &abi::ScalesArg, transposed: bool, grid: &abi::SquareGrid) -> Self {
+impl abi::QuantAxisArg {
+    /// For a matrix with these scales, in a kernel that takes the tiles of `grid`.
+    fn new(scales: &abi::ScalesArg, transposed: bool, grid: &abi::BlockTileGrid) -> Self {
         let mut sides = [scales.log2_block_rows, scales.log2_block_cols].map(u32::from);
         sides.rotate_left(transposed.into());
-        let are_rows = sides[0] == 0;
-        let whole_square = !sides.contains(&0);
-        let log2_length = sides[usize::from(are_rows)];
-        // A run along the lines gathers their scales, so that neighbours in memory move together.
-        let along = if are_rows { grid.run_cols } else { grid.run_rows };
-        let gathers = along > abi::kQuantBlock && 1 << log2_length == abi::kQuantBlock;
+        let rowwise = sides[0] == 0;
+        let is_2d = !sides.contains(&0);
+        let log2_length = sides[usize::from(rowwise)];
+        // Tiles that follow the quantisation axis batch their scales, so that neighbours in memory
+        // move together.
+        let along = if rowwise { grid.cols_per_block } else { grid.rows_per_block };
+        let batches_scales = along > abi::kQuantBlock && 1 << log2_length == abi::kQuantBlock;
         let along_stored_rows = scales.packed != 0 || scales.col_step == 1;
         Self {
-            are_rows: are_rows.into(),
-            whole_square: whole_square.into(),
+            rowwise: rowwise.into(),
+            is_2d: is_2d.into(),
             log2_length,
-            gathers: gathers.into(),
-            log2_slots: (if gathers { along } else { abi::kQuantBlock } >> log2_length).ilog2(),
-            slots_first: (whole_square || (are_rows != transposed) == along_stored_rows).into(),
+            batches_scales: batches_scales.into(),
+            log2_staged: (if batches_scales { along } else { abi::kQuantBlock } >> log2_length)
+                .ilog2(),
+            line_major: (is_2d || (rowwise != transposed) == along_stored_rows).into(),
         }
     }
 }
 
-/// A thread block for each run of `run` squares, down and across, in each of `count` matrices.
-fn square_grid(
+/// A thread block for every `tiles_per_block` block tiles, down and across, in each of `count`
+/// matrices.
+fn block_tile_grid(
     shape: [usize; 2],
     count: usize,
-    run: [usize; 2],
+    tiles_per_block: [usize; 2],
     stop_at: Option<&Plan>,
-) -> Result<(Grid, abi::SquareGrid)> {
-    let [run_rows, run_cols] = run.map(|squares| squares * SIDE);
-    let [down, across] = [shape[0].div_ceil(run_rows), shape[1].div_ceil(run_cols)];
-    let grid = Grid::blocks(count * down * across, abi::kSquareThreads)?;
-    let sweep = abi::Sweep::new(shape, run_cols as u32, stop_at.map(Plan::num_rows));
+) -> Result<(Grid, abi::BlockTileGrid)> {
+    let [rows_per_block, cols_per_block] = tiles_per_block.map(|tiles| tiles * SIDE);
+    let [down, across] = [shape[0].div_ceil(rows_per_block), shape[1].div_ceil(cols_per_block)];
+    let grid = Grid::blocks(count * down * across, abi::kBlockTileThreads)?;
+    let tile_grid = abi::TileGrid::new(shape, cols_per_block as u32, stop_at.map(Plan::num_rows));
     Ok((
         grid,
-        abi::SquareGrid {
-            sweep,
-            runs_down: down as u32,
-            run_rows: run_rows as u32,
-            run_cols: run_cols as u32,
+        abi::BlockTileGrid {
+            tile_grid,
+            blocks_down: down as u32,
+            rows_per_block: rows_per_block as u32,
+            cols_per_block: cols_per_block as u32,
         },
     ))
 }
@@ -217,7 +226,7 @@ pub(super) fn quantize_unzip(
         [x.dtype(), out.codes.dtype()],
         [x.region, out.codes.region],
     );
-    let (grid, rows) = rows.launch(cuda, op, out.codes.shape(), abi::kStripCols)?;
+    let (grid, rows) = rows.launch(cuda, op, out.codes.shape(), abi::kWarpTileCols)?;
     let params = abi::QuantizeUnzipParams { rows, x: x.region.into(), out: out.view().into() };
     // SAFETY: `x` has the plan's tokens and `out` the same columns, with a scale for each block.
     unsafe { cuda.launch(kernel, grid, &params) }
@@ -233,16 +242,17 @@ pub(super) fn dequantize(
         Kernel::tiled(module, name, [x.codes.dtype(), out.dtype()], [x.codes.region, out.region])
     };
     if x.scheme.block().shape()[1] == 1 {
-        let (launch, grid) = square_grid(x.shape(), 1, [1, 1], stop_at)?;
+        let (launch, grid) = block_tile_grid(x.shape(), 1, [1, 1], stop_at)?;
         let x = abi::QuantizedArg::from(x);
-        let x_lines = abi::LinesArg::new(&x.scales, false, &grid);
-        let params = abi::DequantizeSquaresParams { grid, x, x_lines, out: out.region.into() };
+        let x_axis = abi::QuantAxisArg::new(&x.scales, false, &grid);
+        let params = abi::DequantizeBlockTilesParams { grid, x, x_axis, out: out.region.into() };
         // SAFETY: the codes and `out` have the grid's shape, and there is a scale for each block.
-        unsafe { cuda.launch(kernel("quantize_square", "dequantize_squares"), launch, &params) }
+        unsafe { cuda.launch(kernel("quantize_block_tile", "dequantize_squares"), launch, &params) }
     } else {
-        let (grid, sweep) = Grid::bands(x.shape(), stop_at.map(Plan::num_rows))?;
-        let params = abi::DequantizeRowsParams { sweep, x: x.into(), out: out.region.into() };
-        // SAFETY: the codes and `out` have the sweep's shape, and there is a scale for each block.
+        let (grid, tile_grid) = Grid::row_quant_tiles(x.shape(), stop_at.map(Plan::num_rows))?;
+        let params = abi::DequantizeRowsParams { tile_grid, x: x.into(), out: out.region.into() };
+        // SAFETY: the codes and `out` have the tile grid's shape, and there is a scale for each
+        // block.
         unsafe { cuda.launch(kernel("quantize", "dequantize_rows"), grid, &params) }
     }
 }

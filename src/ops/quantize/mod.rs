@@ -3,9 +3,9 @@
 mod abi;
 pub(super) mod cpu;
 pub(super) mod cuda;
-mod forms;
+mod outputs;
 
-pub(super) use forms::{Forms, expect_row_blocks};
+pub(super) use outputs::{QuantizeOutputs, expect_row_blocks};
 
 use super::plan::{Plan, PlanRows};
 use crate::device::{Backend, Op};
@@ -80,11 +80,12 @@ pub(super) fn quantize_any_type(
 ) -> Result<()> {
     let op = ctx.op("quantize")?;
     let members = split_stack(op, x, out.scheme.members())?;
-    run(op, &members, Forms::one(out, options.transposed), options)
+    run(op, &members, QuantizeOutputs::one(out, options.transposed), options)
 }
 
 /// [`quantize`] for matrices of one shape that lie anywhere, such as the weights of each expert.
-/// `out` is a [stack](crate::Scheme::stacked) of as many. Nothing is uploaded, whatever their number.
+/// `out` is a [stack](crate::Scheme::stacked) of as many. Nothing is uploaded, whatever their
+/// number.
 #[doc(alias = "fused_stack_quant", alias = "fused_stack_transpose_quant")]
 pub fn quantize_stack<'a, 'b, X: Element, Q: Fp8>(
     ctx: &Context,
@@ -99,12 +100,12 @@ pub fn quantize_stack<'a, 'b, X: Element, Q: Fp8>(
         let single = x.scales.is_none_or(|(_, scheme)| scheme.arrangement == Arrangement::Single);
         ensure!(single, "{op}: `matrices[{i}]` is itself a stack, or grouped");
     }
-    run(op, &members, Forms::one(out.into().erase(), options.transposed), options)
+    run(op, &members, QuantizeOutputs::one(out.into().erase(), options.transposed), options)
 }
 
-/// Reads `x` once and writes both its forms, with the bits of two calls of [`quantize`]: `out` as it
-/// is and `out_transposed` transposed, each in its own scheme. A backward pass needs both, one for
-/// the gradient of the input and one for that of the weights.
+/// Reads `x` once and writes both its forms, with the bits of two calls of [`quantize`]: `out` as
+/// it is and `out_transposed` transposed, each in its own scheme. A backward pass needs both, one
+/// for the gradient of the input and one for that of the weights.
 ///
 /// The option `transposed` is an error here.
 pub fn quantize_both<'a, 'b, 'c, X: Element, Q: Fp8>(
@@ -120,7 +121,10 @@ pub fn quantize_both<'a, 'b, 'c, X: Element, Q: Fp8>(
     run(
         op,
         &members,
-        Forms { straight: Some(out), transposed: Some(out_transposed.into().erase()) },
+        QuantizeOutputs {
+            untransposed: Some(out),
+            transposed: Some(out_transposed.into().erase()),
+        },
         options,
     )
 }
@@ -160,22 +164,22 @@ fn split_stack<'a>(
 fn run(
     op: Op<'_>,
     members: &[Operand<'_, Dyn>],
-    forms: Forms<'_>,
+    outputs: QuantizeOutputs<'_>,
     options: QuantizeOptions<'_>,
 ) -> Result<()> {
     let QuantizeOptions { stop_at, pad_to_8, .. } = options;
     let shape = members.first().map_or([0, 0], |x| x.data.shape());
     members.iter().try_for_each(|x| op.expect_here("x", x.data))?;
-    let forms = forms.prepare(op, shape, members.len(), stop_at, pad_to_8)?;
+    let outputs = outputs.prepare(op, shape, members.len(), stop_at, pad_to_8)?;
     if members.first().is_none_or(|x| x.data.region.is_empty()) {
         return Ok(());
     }
-    let bytes = members.iter().map(Operand::bytes).sum::<usize>() + forms.bytes();
+    let bytes = members.iter().map(Operand::bytes).sum::<usize>() + outputs.bytes();
     op.run(
         || Ok(bytes),
         |backend| match backend {
-            Backend::Cpu => cpu::quantize(op, members, forms, stop_at),
-            Backend::Cuda(cuda) => cuda::quantize(cuda, op, members, forms, stop_at),
+            Backend::Cpu => cpu::quantize(op, members, outputs, stop_at),
+            Backend::Cuda(cuda) => cuda::quantize(cuda, op, members, outputs, stop_at),
         },
     )
 }

@@ -15,18 +15,18 @@ pub struct RouterInput {
     pub warp_words: i32,
 }
 #[repr(C)]
-pub struct GroupsArg {
+pub struct ExpertGroupsArg {
     pub count: i32,
     pub size: i32,
     pub kept: i32,
     pub rated_by: i32,
-    pub log2_team: i32,
+    pub log2_subwarp: i32,
 }
 #[repr(C)]
 pub struct RouterParams {
     pub input: RouterInput,
     pub bias: MatrixArg,
-    pub groups: GroupsArg,
+    pub groups: ExpertGroupsArg,
     pub ids: MatrixArg,
     pub weights: MatrixArg,
 }

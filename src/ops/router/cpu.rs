@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::score::{Ranked, Scorer, TINY_SUM};
-use super::{Groups, RouterOptions, Score};
+use super::score::{PackedScoreIndex, Scorer, TINY_SUM};
+use super::{ExpertGroups, RouterOptions, Score};
 use crate::device::cpu;
 use crate::ops::slots::Ids;
 use crate::{Result, View, ViewMut};
@@ -21,7 +21,7 @@ pub(super) fn router(
     let blocks = cpu::row_blocks(ids, rows).zip(cpu::row_blocks(weights, rows));
     blocks.for_each(|((tokens, ids), (_, weights))| {
         let mut scorer = Scorer::new(options.score, experts);
-        let (mut keys, mut ratings) = (Vec::new(), Vec::new());
+        let (mut keys, mut group_scores) = (Vec::new(), Vec::new());
         let outputs = cpu::rows_mut::<i32, _>(ids).zip(cpu::rows_mut::<f32, _>(weights));
         for (token, (ids, weights)) in tokens.zip(outputs) {
             if !options.padding.host_is_live(token) {
@@ -32,11 +32,11 @@ pub(super) fn router(
             scorer.load(logits.row(token));
             let biased = scorer.scores.iter().zip(&bias).map(|(score, bias)| score + bias);
             keys.clear();
-            keys.extend(biased.enumerate().map(|(expert, key)| Ranked::new(key, expert)));
+            keys.extend(biased.enumerate().map(|(expert, key)| PackedScoreIndex::new(key, expert)));
             if let Some(groups) = options.limiting_groups() {
-                keep_best_groups(groups, &mut keys, &mut ratings);
+                keep_best_groups(groups, &mut keys, &mut group_scores);
             }
-            for (k, key) in Ranked::best(&mut keys, topk).iter().enumerate() {
+            for (k, key) in PackedScoreIndex::best(&mut keys, topk).iter().enumerate() {
                 (ids[k], weights[k]) = (key.index() as i32, scorer.scores[key.index()]);
             }
             let divisor =
@@ -47,14 +47,24 @@ pub(super) fn router(
     Ok(())
 }
 
-/// Removes the keys of all but the best groups. `ratings` is scratch.
-fn keep_best_groups(groups: Groups, keys: &mut Vec<Ranked>, ratings: &mut Vec<Ranked>) {
+/// Removes the keys of all but the best groups. `group_scores` is scratch.
+fn keep_best_groups(
+    groups: ExpertGroups,
+    keys: &mut Vec<PackedScoreIndex>,
+    group_scores: &mut Vec<PackedScoreIndex>,
+) {
     let size = keys.len() / groups.count;
-    ratings.clear();
-    ratings.extend(keys.chunks_mut(size).enumerate().map(|(group, keys)| {
-        Ranked::new(sum(Ranked::best(keys, groups.rated_by).iter().map(|key| key.value())), group)
+    group_scores.clear();
+    group_scores.extend(keys.chunks_mut(size).enumerate().map(|(group, keys)| {
+        PackedScoreIndex::new(
+            sum(PackedScoreIndex::best(keys, groups.rated_by).iter().map(|key| key.value())),
+            group,
+        )
     }));
-    for group in Ranked::best(ratings, groups.kept).iter().map(|rating| rating.index()) {
+    for group in PackedScoreIndex::best(group_scores, groups.kept)
+        .iter()
+        .map(|group_score| group_score.index())
+    {
         keys.extend_from_within(group * size..(group + 1) * size);
     }
     keys.drain(..groups.count * size);
@@ -65,7 +75,7 @@ fn sum(values: impl Iterator<Item = f32>) -> f32 {
 }
 
 /// A slot that names an expert.
-struct Choice {
+struct SelectedExpert {
     expert: usize,
     score: f32,
     dscore: f32,
@@ -82,7 +92,7 @@ pub(super) fn router_bwd(
     let blocks = cpu::row_blocks(dlogits.view_mut(), Scorer::task_tokens(experts));
     let errors = blocks.map(|(tokens, dlogits)| {
         let mut scorer = Scorer::new(options.score, experts);
-        let (mut choices, mut error) = (Vec::new(), None);
+        let (mut selected, mut error) = (Vec::new(), None);
         for (token, dlogits) in tokens.zip(cpu::rows_mut::<f32, _>(dlogits)) {
             dlogits.fill(0.0);
             if !options.padding.host_is_live(token) {
@@ -90,23 +100,23 @@ pub(super) fn router_bwd(
             }
             scorer.load(logits.row(token));
             let slots = ids.host_experts(token, &mut error).zip(dweights.row::<f32>(token));
-            choices.clear();
-            choices.extend(slots.filter_map(|(expert, dweight)| {
+            selected.clear();
+            selected.extend(slots.filter_map(|(expert, dweight)| {
                 let (expert, dscore) = (expert?, options.scale * dweight);
-                Some(Choice { expert, score: scorer.scores[expert], dscore })
+                Some(SelectedExpert { expert, score: scorer.scores[expert], dscore })
             }));
             if options.normalize {
-                let divisor = sum(choices.iter().map(|c| c.score)) + TINY_SUM;
-                let mean = sum(choices.iter().map(|c| c.dscore * (c.score / divisor)));
-                choices.iter_mut().for_each(|c| c.dscore = (c.dscore - mean) / divisor);
+                let divisor = sum(selected.iter().map(|c| c.score)) + TINY_SUM;
+                let mean = sum(selected.iter().map(|c| c.dscore * (c.score / divisor)));
+                selected.iter_mut().for_each(|c| c.dscore = (c.dscore - mean) / divisor);
             }
             if options.score == Score::Softmax {
-                let mean = sum(choices.iter().map(|c| c.dscore * c.score));
+                let mean = sum(selected.iter().map(|c| c.dscore * c.score));
                 dlogits.iter_mut().zip(&scorer.scores).for_each(|(d, p)| *d = (0.0 - mean) * p);
-                choices.iter_mut().for_each(|c| c.dscore -= mean);
+                selected.iter_mut().for_each(|c| c.dscore -= mean);
             }
-            for &Choice { expert, dscore, .. } in &choices {
-                dlogits[expert] = dscore * scorer.slope(expert, logits.row(token)[expert]);
+            for &SelectedExpert { expert, dscore, .. } in &selected {
+                dlogits[expert] = dscore * scorer.derivative(expert, logits.row(token)[expert]);
             }
         }
         error

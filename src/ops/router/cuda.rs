@@ -1,9 +1,9 @@
-use super::{Groups, RouterOptions, Score, abi};
+use super::{ExpertGroups, RouterOptions, Score, abi};
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::ops::slots::Ids;
 use crate::{Result, View, ViewMut};
 
-/// The shared memory that a block gets without asking for more, less the router's shortlists.
+/// The shared memory that a block gets without asking for more, less the router's candidates.
 const SHARED_WORDS: usize = 46 * 1024 / 4;
 const WARP: usize = abi::kWarpSize as usize;
 
@@ -55,17 +55,17 @@ pub(super) fn router(
     weights: ViewMut<'_, f32>,
     options: RouterOptions<'_>,
 ) -> Result<()> {
-    let Groups { count, kept, rated_by } = options.limiting_groups().unwrap_or_default();
+    let ExpertGroups { count, kept, rated_by } = options.limiting_groups().unwrap_or_default();
     let (grid, input) = input(logits, ids.cols(), count, options)?;
     let params = abi::RouterParams {
         input,
         bias: abi::MatrixArg::optional(options.bias),
-        groups: abi::GroupsArg {
+        groups: abi::ExpertGroupsArg {
             count: count as i32,
             size: (logits.cols() / count.max(1)) as i32,
             kept: kept as i32,
             rated_by: rated_by as i32,
-            log2_team: (WARP / count.clamp(1, WARP)).ilog2() as i32,
+            log2_subwarp: (WARP / count.clamp(1, WARP)).ilog2() as i32,
         },
         ids: ids.region.into(),
         weights: weights.region.into(),

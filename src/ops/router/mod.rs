@@ -40,14 +40,14 @@ pub enum Score {
 pub struct RouterOptions<'a> {
     score: Score,
     bias: Option<View<'a, f32>>,
-    groups: Option<Groups>,
+    groups: Option<ExpertGroups>,
     normalize: bool,
     scale: f32,
     padding: Padding<'a>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Groups {
+struct ExpertGroups {
     count: usize,
     kept: usize,
     rated_by: usize,
@@ -71,11 +71,11 @@ impl<'a> RouterOptions<'a> {
         Self { bias: Some(bias.into()), ..self }
     }
 
-    /// Cuts the experts into `count` equal runs, rates each by the sum of its `rated_by` largest
+    /// Cuts the experts into `count` equal groups, scores each by the sum of its `rated_by` largest
     /// keys, and chooses only within the `kept` best. `rated_by` is 2 in DeepSeek-V3, 1 in
     /// DeepSeek-V2 and K / `kept` in TransformerEngine.
     pub fn groups(self, count: usize, kept: usize, rated_by: usize) -> Self {
-        Self { groups: Some(Groups { count, kept, rated_by }), ..self }
+        Self { groups: Some(ExpertGroups { count, kept, rated_by }), ..self }
     }
 
     /// Divides the chosen scores by their sum plus 1e-20. After a softmax, that equals a softmax of
@@ -96,7 +96,7 @@ impl<'a> RouterOptions<'a> {
     }
 
     /// The groups, unless all of them are kept.
-    fn limiting_groups(&self) -> Option<Groups> {
+    fn limiting_groups(&self) -> Option<ExpertGroups> {
         self.groups.filter(|groups| groups.kept < groups.count)
     }
 
@@ -115,7 +115,7 @@ impl<'a> RouterOptions<'a> {
     }
 }
 
-impl Groups {
+impl ExpertGroups {
     fn check(self, op: Op<'_>, experts: usize, topk: usize) -> Result<()> {
         let Self { count, kept, rated_by } = self;
         ensure!(
@@ -146,8 +146,9 @@ impl Groups {
 /// Ties, among groups too, go to the lower index. A NaN key ranks as −inf, so ids are always
 /// distinct and in range; a NaN score still gives a NaN weight.
 ///
-/// D and a group's rating are added up best first. A sum over all experts is made in 32 interleaved
-/// parts, which are then added in a tree. Both devices round alike, so they agree even on near ties.
+/// D and a group's score are added up best first. A sum over all experts is made in 32 interleaved
+/// partial sums, which are then added in a tree. Both devices round alike, so they agree even on
+/// near ties.
 pub fn router<'a, 'b, 'c>(
     ctx: &Context,
     logits: impl Into<View<'a, f32>>,

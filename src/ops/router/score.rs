@@ -7,23 +7,29 @@ use crate::device::cpu;
 /// Added to a sum of scores before dividing by it.
 pub(in crate::ops) const TINY_SUM: f32 = 1e-20;
 
-/// Sums are made in this many interleaved parts, as a warp makes them.
+/// Sums are made in this many interleaved partial sums, as a warp makes them.
 pub(in crate::ops) const LANES: usize = 32;
 
 /// The scores of one token at a time.
 pub(in crate::ops) struct Scorer {
     kind: Score,
     pub scores: Vec<f32>,
-    /// e^(logit − top) for the softmax, and else e^−|logit|.
-    pub powers: Vec<f32>,
-    top: f32,
-    /// The sum of a softmax's powers.
-    pub total: f32,
+    /// e^(logit − max_logit) for the softmax, and else e^−|logit|.
+    pub exps: Vec<f32>,
+    max_logit: f32,
+    /// The sum of a softmax's exponentials.
+    pub sum_exp: f32,
 }
 
 impl Scorer {
     pub fn new(kind: Score, experts: usize) -> Self {
-        Self { kind, scores: vec![0.0; experts], powers: vec![0.0; experts], top: 0.0, total: 0.0 }
+        Self {
+            kind,
+            scores: vec![0.0; experts],
+            exps: vec![0.0; experts],
+            max_logit: 0.0,
+            sum_exp: 0.0,
+        }
     }
 
     /// How many tokens make a task. A logit takes as long as copying some 64 bytes.
@@ -34,40 +40,40 @@ impl Scorer {
     pub fn load(&mut self, logits: &[f32]) {
         let softmax = self.kind == Score::Softmax;
         if softmax {
-            self.top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            self.max_logit = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         }
         for (exponent, logit) in self.scores.iter_mut().zip(logits) {
-            *exponent = if softmax { logit - self.top } else { -logit.abs() };
+            *exponent = if softmax { logit - self.max_logit } else { -logit.abs() };
         }
-        cpu::vectorize!(_simd => exponentials(&self.scores, &mut self.powers));
+        cpu::vectorize!(_simd => exponentials(&self.scores, &mut self.exps));
         if softmax {
-            self.total = warp_sum(&self.powers);
+            self.sum_exp = warp_sum(&self.exps);
         }
-        for ((score, &power), &logit) in self.scores.iter_mut().zip(&self.powers).zip(logits) {
+        for ((score, &exponential), &logit) in self.scores.iter_mut().zip(&self.exps).zip(logits) {
             *score = match self.kind {
-                Score::Softmax => power / self.total,
-                Score::Sigmoid => sigmoid(logit, power),
-                Score::SqrtSoftplus => (logit.max(0.0) + log1p_unit(power)).sqrt(),
+                Score::Softmax => exponential / self.sum_exp,
+                Score::Sigmoid => sigmoid(logit, exponential),
+                Score::SqrtSoftplus => (logit.max(0.0) + log1p_unit(exponential)).sqrt(),
             };
         }
     }
 
     /// The derivative of a score by its own logit, with the softmax's total held fixed.
-    pub fn slope(&self, expert: usize, logit: f32) -> f32 {
-        let (score, power) = (self.scores[expert], self.powers[expert]);
+    pub fn derivative(&self, expert: usize, logit: f32) -> f32 {
+        let (score, exponential) = (self.scores[expert], self.exps[expert]);
         match self.kind {
             Score::Softmax => score,
-            Score::Sigmoid => power / ((1.0 + power) * (1.0 + power)),
+            Score::Sigmoid => exponential / ((1.0 + exponential) * (1.0 + exponential)),
             Score::SqrtSoftplus if score == 0.0 => 0.0,
-            Score::SqrtSoftplus => sigmoid(logit, power) / (2.0 * score),
+            Score::SqrtSoftplus => sigmoid(logit, exponential) / (2.0 * score),
         }
     }
 
     /// Of a softmax.
     pub fn log_sum_exp(&self) -> f32 {
-        let n = (self.total.to_bits() >> 23) as i32 - 127;
-        let factor = self.total * f32::from_bits(((127 - n) as u32) << 23);
-        self.top + (n as f32 * std::f32::consts::LN_2 + log1p_unit(factor - 1.0))
+        let n = (self.sum_exp.to_bits() >> 23) as i32 - 127;
+        let factor = self.sum_exp * f32::from_bits(((127 - n) as u32) << 23);
+        self.max_logit + (n as f32 * std::f32::consts::LN_2 + log1p_unit(factor - 1.0))
     }
 }
 
@@ -94,9 +100,9 @@ fn exp_nonpositive(x: f32) -> f32 {
         * f32::from_bits((127 - 64) << 23)
 }
 
-/// `power` is e^−|logit|.
-fn sigmoid(logit: f32, power: f32) -> f32 {
-    (if logit >= 0.0 { 1.0 } else { power }) / (1.0 + power)
+/// `exponential` is e^−|logit|.
+fn sigmoid(logit: f32, exponential: f32) -> f32 {
+    (if logit >= 0.0 { 1.0 } else { exponential }) / (1.0 + exponential)
 }
 
 /// ln(1 + x) for 0 ≤ x ≤ 1.
@@ -107,24 +113,25 @@ fn log1p_unit(x: f32) -> f32 {
     twice_s + twice_s * odds.iter().fold(0.0, |series, odd| (series + 1.0 / odd) * square)
 }
 
-/// Part l adds the values l, l + 32 and so on. Then parts 16 apart are added, and neighbours last.
+/// Partial l adds the values l, l + 32 and so on. Then partials 16 apart are added, and neighbours
+/// last.
 pub(in crate::ops) fn warp_sum(values: &[f32]) -> f32 {
-    let mut parts = [0.0; LANES];
-    for run in values.chunks(LANES) {
-        parts.iter_mut().zip(run).for_each(|(part, value)| *part += value);
+    let mut partials = [0.0; LANES];
+    for chunk in values.chunks(LANES) {
+        partials.iter_mut().zip(chunk).for_each(|(partial, value)| *partial += value);
     }
     for step in [16, 8, 4, 2, 1] {
-        (0..step).for_each(|lane| parts[lane] += parts[lane + step]);
+        (0..step).for_each(|lane| partials[lane] += partials[lane + step]);
     }
-    parts[0]
+    partials[0]
 }
 
 /// A value and its index, in an order that puts the best first: the greatest value, with NaN as
 /// −inf, and of equal values the lowest index.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::ops) struct Ranked(u64);
+pub(in crate::ops) struct PackedScoreIndex(u64);
 
-impl Ranked {
+impl PackedScoreIndex {
     pub fn new(value: f32, index: usize) -> Self {
         let bits = if value.is_nan() { f32::NEG_INFINITY } else { value + 0.0 }.to_bits();
         Self(u64::from(Self::flip(bits)) << 32 | index as u64)
@@ -170,9 +177,9 @@ mod tests {
             logits.chunks(experts).flat_map(scores).collect::<Vec<_>>()
         });
         for (logits, scores) in logits.chunks(experts).zip(scores.chunks(experts)) {
-            let total: f32 = scores.iter().sum();
+            let sum_exp: f32 = scores.iter().sum();
             let defined = logits.iter().all(|&logit| logit < f32::INFINITY);
-            assert!(if defined { (total - 1.0).abs() < 1e-5 } else { total.is_nan() });
+            assert!(if defined { (sum_exp - 1.0).abs() < 1e-5 } else { sum_exp.is_nan() });
         }
     }
 

@@ -13,14 +13,14 @@ pub struct ChunkList {
 #[repr(C)]
 pub struct ZipAddParams {
     pub acc: ChunkList,
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub y: MatrixArg,
     pub window: TokenWindow,
 }
 #[repr(C)]
 pub struct MergeCastParams {
     pub source: ChunkList,
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub out: MatrixArg,
 }
 #[repr(C)]

@@ -3,7 +3,7 @@ use rayon::prelude::*;
 
 use crate::device::cpu::{self, Format, Pack, SharedRows, Sink, Stores};
 use crate::device::{Fault, Op};
-use crate::ops::plan::{Window, index_at};
+use crate::ops::plan::{TokenWindow, index_at};
 use crate::tensor::with_float;
 use crate::{Dyn, Result, View, ViewMut};
 
@@ -34,7 +34,7 @@ pub(super) fn distinct(
 
 pub(super) fn zip_add(
     acc: Vec<ViewMut<'_, Dyn>>,
-    window: Window<'_>,
+    window: TokenWindow<'_>,
     y: View<'_, Dyn>,
 ) -> Result<()> {
     let Some(first) = acc.first().filter(|first| !first.region.is_empty()) else { return Ok(()) };

@@ -1,7 +1,7 @@
 use super::abi;
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel, LIST_LENGTH, launch_lists};
-use crate::ops::plan::Window;
+use crate::ops::plan::TokenWindow;
 use crate::tensor::Region;
 use crate::{Dyn, Result, View, ViewMut};
 
@@ -28,26 +28,26 @@ pub(super) fn distinct(
     })
 }
 
-/// Calls `launch` for each run of chunks that one launch can take, unless it has no rows.
+/// Calls `launch` for each list of chunks that one launch can take, unless it has no rows.
 ///
-/// A run with more than `u32::MAX` rows cannot be launched, so the casts below lose nothing.
+/// A list with more than `u32::MAX` rows cannot be launched, so the casts below lose nothing.
 fn for_each_list(
     chunks: &[Region],
     mut launch: impl FnMut(abi::ChunkList, &[Region], usize) -> Result<()>,
 ) -> Result<()> {
     let mut first_row = 0;
-    for run in launch_lists(chunks) {
-        let rows: usize = run.iter().map(|chunk| chunk.rows).sum();
+    for listed in launch_lists(chunks) {
+        let rows: usize = listed.iter().map(|chunk| chunk.rows).sum();
         let mut list = abi::ChunkList {
             chunks: [std::ptr::null_mut(); LIST_LENGTH],
-            stride: run[0].stride as i64,
+            stride: listed[0].stride as i64,
             first_row: first_row as i64,
-            chunk_rows: run[0].rows as u32,
+            chunk_rows: listed[0].rows as u32,
             rows: rows as u32,
         };
-        list.chunks.iter_mut().zip(run).for_each(|(entry, chunk)| *entry = chunk.data.cast());
+        list.chunks.iter_mut().zip(listed).for_each(|(entry, chunk)| *entry = chunk.data.cast());
         if rows > 0 {
-            launch(list, run, rows)?;
+            launch(list, listed, rows)?;
         }
         first_row += rows;
     }
@@ -57,15 +57,16 @@ fn for_each_list(
 pub(super) fn zip_add(
     cuda: &Cuda,
     acc: Vec<ViewMut<'_, Dyn>>,
-    window: Window<'_>,
+    window: TokenWindow<'_>,
     y: View<'_, Dyn>,
 ) -> Result<()> {
     let chunks: Vec<Region> = acc.iter().map(|chunk| chunk.region).collect();
-    let (grid, sweep) = Grid::sweep(y.shape(), abi::kStripCols, None)?;
-    for_each_list(&chunks, |acc, run, _| {
-        let matrices = run.iter().copied().chain([y.region]);
-        let kernel = Kernel::tiled("subbatch", "zip_add", [y.dtype(), run[0].dtype], matrices);
-        let params = abi::ZipAddParams { acc, sweep, y: y.region.into(), window: window.into() };
+    let (grid, tile_grid) = Grid::warp_tiles(y.shape(), abi::kWarpTileCols, None)?;
+    for_each_list(&chunks, |acc, listed, _| {
+        let matrices = listed.iter().copied().chain([y.region]);
+        let kernel = Kernel::tiled("subbatch", "zip_add", [y.dtype(), listed[0].dtype], matrices);
+        let params =
+            abi::ZipAddParams { acc, tile_grid, y: y.region.into(), window: window.into() };
         // SAFETY: `y` has a row per index and the chunks' columns. The tokens are distinct, and
         // the kernel skips those that are not in this list.
         unsafe { cuda.launch(kernel, grid, &params) }
@@ -78,12 +79,13 @@ pub(super) fn merge_cast(
     out: ViewMut<'_, Dyn>,
 ) -> Result<()> {
     let chunks: smallvec::SmallVec<[Region; 1]> = chunks.iter().map(|chunk| chunk.region).collect();
-    for_each_list(&chunks, |source, run, rows| {
-        let matrices = run.iter().copied().chain([out.region]);
-        let kernel = Kernel::tiled("subbatch", "merge_cast", [run[0].dtype, out.dtype()], matrices);
-        let (grid, sweep) = Grid::sweep([rows, out.cols()], abi::kStripCols, None)?;
-        let params = abi::MergeCastParams { source, sweep, out: out.region.into() };
-        // SAFETY: the sweep covers the list's rows, and `out` has the rows of all chunks.
+    for_each_list(&chunks, |source, listed, rows| {
+        let matrices = listed.iter().copied().chain([out.region]);
+        let kernel =
+            Kernel::tiled("subbatch", "merge_cast", [listed[0].dtype, out.dtype()], matrices);
+        let (grid, tile_grid) = Grid::warp_tiles([rows, out.cols()], abi::kWarpTileCols, None)?;
+        let params = abi::MergeCastParams { source, tile_grid, out: out.region.into() };
+        // SAFETY: the tile grid covers the list's rows, and `out` has the rows of all chunks.
         unsafe { cuda.launch(kernel, grid, &params) }
     })
 }

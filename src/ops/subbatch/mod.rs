@@ -5,7 +5,7 @@ mod abi;
 mod cpu;
 mod cuda;
 
-use super::plan::{ExpertRows, IndexElement, Plan, Window};
+use super::plan::{ExpertRows, IndexElement, Plan, TokenWindow};
 use crate::device::{Backend, Op};
 use crate::error::ensure;
 use crate::{Context, DType, Dyn, Float, Matrix, Result, View, ViewMut};
@@ -15,7 +15,7 @@ use crate::{Context, DType, Dyn, Float, Matrix, Result, View, ViewMut};
 /// They come from [`ExpertRows`] at no cost, or from [`DistinctIndices`].
 #[derive(Clone, Copy, Debug)]
 pub struct Distinct<'a> {
-    window: Window<'a>,
+    window: TokenWindow<'a>,
     tokens: usize,
     plan: Option<&'a Plan>,
 }
@@ -54,7 +54,8 @@ impl DistinctIndices {
         Ok(this)
     }
 
-    /// Takes as many other indices, in the same memory, as a CUDA graph needs. Bad entries become −1.
+    /// Takes as many other indices, in the same memory, as a CUDA graph needs. Bad entries become
+    /// −1.
     pub fn update<'a, I: IndexElement>(
         &mut self,
         ctx: &Context,
@@ -85,8 +86,12 @@ impl DistinctIndices {
 
 impl<'a> From<&'a DistinctIndices> for Distinct<'a> {
     fn from(indices: &'a DistinctIndices) -> Self {
-        let window =
-            Window { tokens: indices.view(), bounds: None, skip: 0, len: indices.index.rows() };
+        let window = TokenWindow {
+            tokens: indices.view(),
+            bounds: None,
+            skip: 0,
+            len: indices.index.rows(),
+        };
         Self { window, tokens: indices.first_use.cols(), plan: None }
     }
 }

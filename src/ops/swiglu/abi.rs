@@ -2,7 +2,7 @@
 #![allow(non_upper_case_globals, dead_code, unused_imports)]
 pub use crate::device::cuda::abi::*;
 
-pub const kSwigluStripCols: SwigluGeometry = 512;
+pub const kSwigluTileCols: SwigluGeometry = 512;
 pub type SwigluGeometry = ::std::os::raw::c_uint;
 #[repr(C)]
 pub struct SwigluInputs {
@@ -13,18 +13,18 @@ pub struct SwigluInputs {
 }
 #[repr(C)]
 pub struct SwigluParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub x: SwigluInputs,
     pub out: QuantizedArg,
 }
 #[repr(C)]
-pub struct SwigluSquaresParams {
+pub struct SwigluBlockTilesParams {
     pub x: SwigluInputs,
-    pub outputs: SquareOutputs,
+    pub outputs: BlockTileOutputs,
 }
 #[repr(C)]
 pub struct SwigluBwdParams {
-    pub sweep: Sweep,
+    pub tile_grid: TileGrid,
     pub gate: MatrixArg,
     pub up: MatrixArg,
     pub dy: MatrixArg,

@@ -3,27 +3,28 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::{Inputs, Output};
+use super::{SwigluOperands, SwigluOutput};
 use crate::device::Op;
-use crate::device::cpu::{self, Floats, Format, Order, Pack, RUN, Sink};
+use crate::device::cpu::{self, AlignedFloats, Format, LaneOrder, Pack, QUANT_BLOCK, Sink};
 use crate::ops::Plan;
 use crate::ops::quantize::cpu::{
-    Band, PANEL_COLS, Source, Square, for_each_band, live_rows, quantize_squares,
+    BlockRow, BlockTile, PANEL_COLS, TileSource, for_each_block_row, live_rows,
+    quantize_block_tiles,
 };
 use crate::tensor::with_float;
 use crate::{DType, Result, View};
 
 pub(super) fn swiglu(
     op: Op<'_>,
-    inputs: Inputs<'_>,
-    out: Output<'_>,
+    inputs: SwigluOperands<'_>,
+    out: SwigluOutput<'_>,
     stop_at: Option<&Plan>,
 ) -> Result<()> {
     let ([rows, cols], read_bytes) = (inputs.gate.shape(), 2 * inputs.gate.region.row_bytes());
     let live = live_rows(rows, stop_at);
-    let mut forms = match out {
-        Output::Fp8(forms) => forms,
-        Output::Plain(out) => {
+    let mut outputs = match out {
+        SwigluOutput::Fp8(outputs) => outputs,
+        SwigluOutput::Plain(out) => {
             let out = out.slice_rows(..live)?;
             with_float!(out.dtype(), Out => {
                 cpu::for_each_row::<Out>(out, read_bytes, |row, out| part(&inputs, row, 0..cols, out));
@@ -31,37 +32,42 @@ pub(super) fn swiglu(
             return Ok(());
         }
     };
-    if let Some(out) = forms.in_row_blocks() {
-        return for_each_band(out, live, (DType::F32, read_bytes), || band_task(&inputs));
+    if let Some(out) = outputs.in_row_blocks() {
+        return for_each_block_row(out, live, (DType::F32, read_bytes), || block_row_task(&inputs));
     }
-    let compute = |Square { rows, cols, ahead, values }: Square<'_>| {
+    let compute = |BlockTile { rows, cols, ahead, values }: BlockTile<'_>| {
         activate(&inputs, [rows, cols], ahead, Sink::new(values));
     };
-    quantize_squares(op, Source::Computed(inputs.gate, &compute), forms, stop_at)
+    quantize_block_tiles(op, TileSource::Computed(inputs.gate, &compute), outputs, stop_at)
 }
 
-/// A task's way to fill bands: a panel of f32 results waits in the cache to be quantised.
-fn band_task(inputs: &Inputs<'_>) -> impl FnMut(&mut Band) -> Result<()> {
-    let mut staged = Floats::new(inputs.gate.cols().min(PANEL_COLS));
-    move |band| {
-        for cols in band.panels() {
+/// A task's way to fill block rows: a panel of f32 results waits in the cache to be quantised.
+fn block_row_task(inputs: &SwigluOperands<'_>) -> impl FnMut(&mut BlockRow) -> Result<()> {
+    let mut staged = AlignedFloats::new(inputs.gate.cols().min(PANEL_COLS));
+    move |block_row| {
+        for cols in block_row.panels() {
             let y = &mut staged.as_mut_slice()[..cols.len()];
-            part(inputs, band.first_row, cols.clone(), Sink::new(y));
-            band.quantize(cols, View::new(y, [1, y.len()])?.erase(), 0);
+            part(inputs, block_row.first_row, cols.clone(), Sink::new(y));
+            block_row.quantize(cols, View::new(y, [1, y.len()])?.erase(), 0);
         }
         Ok(())
     }
 }
 
 /// Computes some columns of one row, and fetches the next meanwhile.
-fn part<Out: Format>(inputs: &Inputs<'_>, row: usize, cols: Range<usize>, out: Sink<'_, Out>) {
+fn part<Out: Format>(
+    inputs: &SwigluOperands<'_>,
+    row: usize,
+    cols: Range<usize>,
+    out: Sink<'_, Out>,
+) {
     activate(inputs, [row..row + 1, cols], inputs.gate.region.stride_bytes(), out);
 }
 
-/// Computes some columns of some rows, each padded to whole runs. What lies `ahead` bytes further on
-/// is fetched meanwhile.
+/// Computes some columns of some rows, each padded to whole segments. What lies `ahead` bytes
+/// further on is fetched meanwhile.
 fn activate<Out: Format>(
-    inputs: &Inputs<'_>,
+    inputs: &SwigluOperands<'_>,
     part: [Range<usize>; 2],
     ahead: usize,
     out: Sink<'_, Out>,
@@ -75,22 +81,22 @@ fn activate<Out: Format>(
 #[inline(always)]
 fn activate_rows<S: Simd, X: Format, Out: Format, const CLAMPS: bool>(
     simd: S,
-    inputs: &Inputs<'_>,
+    inputs: &SwigluOperands<'_>,
     [rows, cols]: [Range<usize>; 2],
     ahead: usize,
     mut out: Sink<'_, Out>,
 ) {
-    let (order, len, limit) = (Order::best_for::<X>(simd), Pack::<S>::LEN, inputs.limit);
+    let (order, len, limit) = (LaneOrder::best_for::<X>(simd), Pack::<S>::LEN, inputs.limit);
     let (mut sigmoids, [mut spare_gate, mut spare_up]) =
         (Sigmoids::new(simd), [MaybeUninit::uninit(); 2]);
     for row in rows {
         let weight = inputs.weights.map_or(1.0, |weights| weights.row(row)[0]);
         let [gate, up] = [inputs.gate, inputs.up].map(|x| &x.row::<X>(row)[cols.clone()]);
-        for (gate, up) in gate.chunks(STRETCH).zip(up.chunks(STRETCH)) {
+        for (gate, up) in gate.chunks(SIGMOID_CHUNK).zip(up.chunks(SIGMOID_CHUNK)) {
             sigmoids.prepare(gate, CLAMPS.then_some(limit));
-            let gates = cpu::padded::<X, STRETCH>(gate, &mut spare_gate);
-            let ups = cpu::padded::<X, STRETCH>(up, &mut spare_up);
-            for number in 0..gate.len().next_multiple_of(RUN).min(STRETCH) / len {
+            let gates = cpu::padded::<X, SIGMOID_CHUNK>(gate, &mut spare_gate);
+            let ups = cpu::padded::<X, SIGMOID_CHUNK>(up, &mut spare_up);
+            for number in 0..gate.len().next_multiple_of(QUANT_BLOCK).min(SIGMOID_CHUNK) / len {
                 let col = number * len;
                 cpu::prefetch::<S, _>(gate, ahead.wrapping_add(col * size_of::<X>()));
                 cpu::prefetch::<S, _>(up, ahead.wrapping_add(col * size_of::<X>()));
@@ -108,14 +114,14 @@ fn activate_rows<S: Simd, X: Format, Out: Format, const CLAMPS: bool>(
 }
 
 /// How many gates [`Sigmoids`] prepares at a time.
-pub(super) const STRETCH: usize = 2 * RUN;
+pub(super) const SIGMOID_CHUNK: usize = 2 * QUANT_BLOCK;
 
 /// The sigmoids along a row of gates. With 16 registers, a loop that does all of an op's arithmetic
-/// spills, and is too long for the CPU to overlap its rounds. So below AVX-512 the exponentials have
-/// a loop of their own.
+/// spills, and is too long for the CPU to overlap its rounds. So below AVX-512 the exponentials
+/// have a loop of their own.
 #[repr(C, align(64))]
 pub(super) struct Sigmoids<S> {
-    denominators: [f32; STRETCH],
+    denominators: [f32; SIGMOID_CHUNK],
     simd: S,
 }
 
@@ -124,19 +130,19 @@ impl<S: Simd> Sigmoids<S> {
 
     #[inline(always)]
     pub fn new(simd: S) -> Self {
-        Self { simd, denominators: [1.0; STRETCH] }
+        Self { simd, denominators: [1.0; SIGMOID_CHUNK] }
     }
 
-    /// Comes before each stretch, with the gates from there on.
+    /// Comes before each chunk, with the gates from there on.
     #[inline(always)]
     pub fn prepare<X: Format>(&mut self, gate: &[X], limit: Option<f32>) {
         if !Self::STAGED {
             return;
         }
         let (order, len, mut spare) =
-            (Order::best_for::<X>(self.simd), Pack::<S>::LEN, MaybeUninit::uninit());
-        let gates = cpu::padded::<X, STRETCH>(gate, &mut spare);
-        for number in 0..gate.len().min(STRETCH).div_ceil(len) {
+            (LaneOrder::best_for::<X>(self.simd), Pack::<S>::LEN, MaybeUninit::uninit());
+        let gates = cpu::padded::<X, SIGMOID_CHUNK>(gate, &mut spare);
+        for number in 0..gate.len().min(SIGMOID_CHUNK).div_ceil(len) {
             let mut g = order.load(&gates[number * len..][..len]);
             if let Some(limit) = limit {
                 g = cpu::lanewise!(g => cpu::at_most::<S>(g, limit));
@@ -151,7 +157,7 @@ impl<S: Simd> Sigmoids<S> {
         if !Self::STAGED {
             return g.sigmoid(self.simd);
         }
-        let denominator = f32::widen(self.simd, &self.denominators[col % STRETCH..]);
+        let denominator = f32::widen(self.simd, &self.denominators[col % SIGMOID_CHUNK..]);
         cpu::lanewise!(denominator => denominator.recip())
     }
 }

@@ -1,4 +1,4 @@
-//! The gated activation between an expert's two matrix products.
+//! The gated activation between an expert's two GEMMs.
 
 mod abi;
 mod backward;
@@ -10,7 +10,7 @@ pub use backward::{SwigluGrads, swiglu_bwd, swiglu_bwd_in_place};
 pub use gate_up::{GateUp, GateUpMut};
 
 use super::Plan;
-use super::quantize::Forms;
+use super::quantize::QuantizeOutputs;
 use crate::device::{Backend, Op};
 use crate::error::ensure;
 use crate::{Context, Dyn, Element, Float, OperandMut, Result, View, ViewMut};
@@ -63,7 +63,7 @@ impl<'a> SwigluOptions<'a> {
 
 /// The checked inputs, each with the rows of the output.
 #[derive(Clone, Copy)]
-struct Inputs<'a> {
+struct SwigluOperands<'a> {
     gate: View<'a, Dyn>,
     up: View<'a, Dyn>,
     weights: Option<View<'a, f32>>,
@@ -71,9 +71,9 @@ struct Inputs<'a> {
 }
 
 #[allow(clippy::large_enum_variant, reason = "one value on the stack, for the length of a call")]
-enum Output<'a> {
+enum SwigluOutput<'a> {
     Plain(ViewMut<'a, Dyn>),
-    Fp8(Forms<'a>),
+    Fp8(QuantizeOutputs<'a>),
 }
 
 /// `out = ((g · σ(g)) · u) · weight` in f32, where `x` holds the gate `g` and up `u`.
@@ -103,18 +103,22 @@ pub(super) fn swiglu_of_any_type<X>(
     if let Some(weights) = weights {
         op.expect("weights", weights, [gate.rows(), 1])?;
     }
-    let inputs = Inputs { gate, up, weights, limit: options.limit(op)? };
+    let inputs = SwigluOperands { gate, up, weights, limit: options.limit(op)? };
     let bytes =
         2 * gate.region.bytes() + weights.map_or(0, |_| 4 * gate.rows()) + out.view().bytes();
     let out = match out.into_quantized() {
-        Ok(out) => {
-            Output::Fp8(Forms::one(out, transposed).prepare(op, gate.shape(), 1, stop_at, false)?)
-        }
+        Ok(out) => SwigluOutput::Fp8(QuantizeOutputs::one(out, transposed).prepare(
+            op,
+            gate.shape(),
+            1,
+            stop_at,
+            false,
+        )?),
         Err(out) => {
             ensure!(!transposed, "{op}: `out` is {}, and only FP8 can be transposed", out.dtype());
             op.expect("out", out.view(), gate.shape())?;
             Plan::row_limit(stop_at, op)?;
-            Output::Plain(out)
+            SwigluOutput::Plain(out)
         }
     };
     if gate.region.is_empty() {

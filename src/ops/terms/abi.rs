@@ -3,9 +3,9 @@
 pub use crate::device::cuda::abi::*;
 
 #[repr(C)]
-pub struct SumTermsParams {
-    pub sweep: Sweep,
-    pub terms: MatrixArg,
+pub struct SumPartialsParams {
+    pub tile_grid: TileGrid,
+    pub partials: MatrixArg,
     pub count: i64,
     pub divisor: f32,
 }

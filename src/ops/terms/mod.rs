@@ -1,4 +1,4 @@
-//! The sum of the terms of a partial tensor.
+//! The local step of a reduction: adding up the partial sums that the ranks have sent.
 
 mod abi;
 mod cpu;
@@ -9,16 +9,16 @@ use crate::{Context, Result, ViewMut};
 
 /// Adds the later rows to the first, in order, and divides it. There is at least one row, and each
 /// starts on 16 bytes and is a multiple of that long.
-pub(crate) fn sum_terms(ctx: &Context, terms: ViewMut<'_, f32>, divisor: f32) -> Result<()> {
+pub(crate) fn sum_terms(ctx: &Context, partials: ViewMut<'_, f32>, divisor: f32) -> Result<()> {
     let op = ctx.op("sum_terms")?;
-    op.expect_here("terms", terms.view())?;
-    let region = terms.region;
+    op.expect_here("partials", partials.view())?;
+    let region = partials.region;
     assert!(region.rows > 0 && region.alignment() >= 16);
     op.run(
         || Ok(region.bytes() + region.row_bytes()),
         |backend| match backend {
-            Backend::Cpu => cpu::sum_terms(terms, divisor),
-            Backend::Cuda(cuda) => cuda::sum_terms(cuda, terms, divisor),
+            Backend::Cpu => cpu::sum_terms(partials, divisor),
+            Backend::Cuda(cuda) => cuda::sum_terms(cuda, partials, divisor),
         },
     )
 }

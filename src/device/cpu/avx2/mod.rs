@@ -71,7 +71,8 @@ impl<S: Simd> Avx2<S> {
         }
     }
 
-    /// In each pair of vectors, the high half of the first and the low half of the second change places.
+    /// In each pair of vectors, the high half of the first and the low half of the second change
+    /// places.
     #[inline(always)]
     pub fn exchange(self, Pack([a, b, c, d]): Pack<S>) -> Pack<S> {
         let (a, b, c, d) = (self.raw(a), self.raw(b), self.raw(c), self.raw(d));
@@ -113,7 +114,8 @@ impl<S: Simd> Avx2<S> {
         self.vector::<S::u8s>(unsafe { _mm256_packs_epi16(self.raw(a), self.raw(b)) }) & 0x80
     }
 
-    /// The bits of each lane, from i32 to the nearest i16. This undoes the order of `widen_shuffled`.
+    /// The bits of each lane, from i32 to the nearest i16. This undoes the order of
+    /// `widen_shuffled`.
     #[inline(always)]
     pub fn saturated(self, Pack([a, b, c, d]): Pack<S>) -> [S::u16s; 2] {
         // SAFETY: `self` proves AVX2.
@@ -134,9 +136,10 @@ impl<S: Simd> Avx2<S> {
         })
     }
 
-    /// Puts bytes in order that came from a pack through `saturated`. It undoes `dealt`.
+    /// Puts bytes in order that came from a pack through `saturated`. It undoes
+    /// `deinterleave_dwords`.
     #[inline(always)]
-    pub fn gathered(self, bytes: S::u8s) -> S::u8s {
+    pub fn interleave_dwords(self, bytes: S::u8s) -> S::u8s {
         // SAFETY: `self` proves AVX2.
         self.vector(unsafe {
             _mm256_permutevar8x32_epi32(self.raw(bytes), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
@@ -152,7 +155,7 @@ impl<S: Simd> Avx2<S> {
 
     /// Puts bytes into the order that `join_bytes` undoes.
     #[inline(always)]
-    pub fn dealt(self, bytes: S::u8s) -> S::u8s {
+    pub fn deinterleave_dwords(self, bytes: S::u8s) -> S::u8s {
         // SAFETY: `self` proves AVX2.
         self.vector(unsafe {
             let order = opaque(_mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
@@ -186,8 +189,8 @@ impl<S: Simd> Avx2<S> {
         self.vector(bytemuck::cast(unsafe { _mm256_max_ps(bound, x) }))
     }
 
-    /// Deals the lanes of two vectors to two others, so that these can be folded into one. After the
-    /// rounds 1 to 3 on neighbours, each of eight vectors has become one lane, in order.
+    /// Deals the lanes of two vectors to two others, so that these can be folded into one. After
+    /// the rounds 1 to 3 on neighbours, each of eight vectors has become one lane, in order.
     #[inline(always)]
     pub fn fold_round(self, round: u32, a: S::i32s, b: S::i32s) -> (S::i32s, S::i32s) {
         let (a, b) = (self.raw(a), self.raw(b));
@@ -206,7 +209,7 @@ impl<S: Simd> Avx2<S> {
     #[inline(always)]
     pub fn transpose<const N: usize>(self, from: &[[u8; N]; N], to: &mut [[u8; N]; N]) {
         const { assert!(N.is_multiple_of(32)) };
-        for (band, rows) in from.as_chunks::<32>().0.iter().enumerate() {
+        for (tile_row, rows) in from.as_chunks::<32>().0.iter().enumerate() {
             for (part, to) in to.as_chunks_mut::<16>().0.iter_mut().enumerate() {
                 // SAFETY: `self` proves AVX2.
                 unsafe {
@@ -225,7 +228,7 @@ impl<S: Simd> Avx2<S> {
                         }
                     }
                     for (vector, to) in vectors.into_iter().zip(to) {
-                        to.as_chunks_mut::<32>().0[band] = bytemuck::cast(vector);
+                        to.as_chunks_mut::<32>().0[tile_row] = bytemuck::cast(vector);
                     }
                 }
             }

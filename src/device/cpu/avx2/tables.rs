@@ -1,5 +1,5 @@
-//! Dequantising to bf16 by look-up. Codes that differ only in the upper bits of their exponents have
-//! products that round alike, so 32 products give those of all codes.
+//! Dequantising to bf16 by look-up. Codes that differ only in the upper bits of their exponents
+//! have products that round alike, so 32 products give those of all codes.
 
 use std::arch::x86_64::*;
 
@@ -7,20 +7,20 @@ use fearless_simd::prelude::*;
 
 use super::Avx2;
 use crate::device::cpu::format::vector;
-use crate::device::cpu::{Code, Format, MODERATE_SCALES, RUN, Sink, lanewise};
+use crate::device::cpu::{Code, Format, MODERATE_SCALES, QUANT_BLOCK, Sink, lanewise};
 
 impl<S: Simd> Avx2<S> {
-    /// Appends the bytes of a run of codes times `scale` as bf16. If a code is not finite or the scale
-    /// is extreme, it appends nothing and returns false.
+    /// Appends the bytes of a segment of codes times `scale` as bf16. If a code is not finite or
+    /// the scale is extreme, it appends nothing and returns false.
     #[inline(always)]
     pub fn push_rescaled<Q: Code, Out: Format>(
         self,
-        codes: &[Q; RUN],
+        codes: &[Q; QUANT_BLOCK],
         scale: f32,
         out: &mut Sink<'_, Out>,
     ) -> bool {
         let mut top = S::u8s::splat(self.0, 0);
-        for i in 0..RUN / 32 {
+        for i in 0..QUANT_BLOCK / 32 {
             top = top.max(vector(self.0, codes, i) & 0x7F);
         }
         if !MODERATE_SCALES.contains(&scale) || !top.simd_le(Q::LAYOUT.largest_code).all_true() {
@@ -39,7 +39,7 @@ impl<S: Simd> Avx2<S> {
             let [next_low, next_high] =
                 [_mm256_permute4x64_epi64::<0xEE>(low), _mm256_permute4x64_epi64::<0xEE>(high)];
             let raises = _mm256_broadcastsi128_si256(bytemuck::cast(const { raises::<Q>() }));
-            for i in 0..RUN / 32 {
+            for i in 0..QUANT_BLOCK / 32 {
                 let codes = self.ordered(vector(self.0, codes, i));
                 // A look-up gives zero where the index has its top bit set.
                 let (least, next) =

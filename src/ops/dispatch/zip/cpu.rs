@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
 use super::{ZipOptions, ZipOrder};
-use crate::device::cpu::{self, Floats, Format, Order, Pack, STEP, Sink, Stores};
+use crate::device::cpu::{self, AlignedFloats, Format, LaneOrder, Pack, STEP, Sink, Stores};
 use crate::ops::Plan;
 use crate::ops::dispatch::cpu::within;
 use crate::tensor::with_float;
@@ -17,11 +17,11 @@ pub(super) fn zip(y: View<'_, Dyn>, plan: &Plan, options: ZipOptions<'_>, out: V
 }
 
 /// The most rows that are read side by side. More get in each other's way when their length is a
-/// multiple of the page size, so a longer sum is made in groups, through a row of f32.
-const GROUP: usize = 4;
+/// multiple of the page size, so a longer sum is made in passes, through a row of f32.
+const ROWS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy)]
-struct Term<'a, Y> {
+struct WeightedRow<'a, Y> {
     row: &'a [Y],
     weight: Option<f32>,
     /// The row to prefetch when this one ends.
@@ -38,45 +38,49 @@ fn zip_rows<Y: Format, Out: Format>(
         return;
     }
     let (slot_row, cols, stores) = (plan.slot_row(), y.cols(), Stores::for_output(out.view()));
-    let append_terms = |terms: &mut Vec<_>, token| {
-        let first = terms.len();
-        terms.extend(slot_row.row(token).iter().enumerate().filter_map(|(k, &row)| {
+    let append_rows = |rows: &mut Vec<_>, token| {
+        let first = rows.len();
+        rows.extend(slot_row.row(token).iter().enumerate().filter_map(|(k, &row)| {
             let row = y.row::<Y>(within(row, y.rows())?);
-            Some(Term { row, weight: weights.map(|weights| weights.row(token)[k]), next: row })
+            Some(WeightedRow {
+                row,
+                weight: weights.map(|weights| weights.row(token)[k]),
+                next: row,
+            })
         }));
         if order == ZipOrder::Expert {
             // Rows, and so their addresses, ascend with their experts.
-            terms[first..].sort_unstable_by_key(|term| term.row.as_ptr());
+            rows[first..].sort_unstable_by_key(|weighted| weighted.row.as_ptr());
         }
     };
-    let partial_len = if plan.topk() > GROUP { cols.next_multiple_of(STEP) } else { 0 };
+    let partial_len = if plan.topk() > ROWS_AT_ONCE { cols.next_multiple_of(STEP) } else { 0 };
     let scratch =
-        || (Vec::with_capacity(2 * plan.topk()), [(); 2].map(|()| Floats::new(partial_len)));
+        || (Vec::with_capacity(2 * plan.topk()), [(); 2].map(|()| AlignedFloats::new(partial_len)));
 
     let task_rows = cpu::task_rows(plan.topk() * y.region.row_bytes() + out.region.row_bytes());
-    cpu::row_blocks(out, task_rows).for_each_init(scratch, |(terms, [a, b]), (tokens, out)| {
+    cpu::row_blocks(out, task_rows).for_each_init(scratch, |(rows, [a, b]), (tokens, out)| {
         let writer = stores.writer();
-        terms.clear();
-        append_terms(terms, tokens.start);
+        rows.clear();
+        append_rows(rows, tokens.start);
         for (token, out) in tokens.zip(cpu::rows_mut::<Out, _>(out)) {
-            let count = terms.len();
+            let count = rows.len();
             if token + 1 < plan.tokens() {
-                append_terms(terms, token + 1);
+                append_rows(rows, token + 1);
             }
-            let step = count.min(GROUP);
-            for i in 0..count.min(terms.len() - step) {
-                terms[i].next = terms[i + step].row;
+            let step = count.min(ROWS_AT_ONCE);
+            for i in 0..count.min(rows.len() - step) {
+                rows[i].next = rows[i + step].row;
             }
 
-            let mut groups = terms[..count].chunks(GROUP);
-            let (last, mut started) = (groups.next_back().unwrap_or_default(), false);
+            let mut passes = rows[..count].chunks(ROWS_AT_ONCE);
+            let (last, mut started) = (passes.next_back().unwrap_or_default(), false);
             let (mut partial, mut spare) = (a.as_mut_slice(), b.as_mut_slice());
-            for group in groups {
-                sum_rows(started.then_some(partial), group, cols, false, Sink::new(spare));
+            for pass in passes {
+                sum_rows(started.then_some(partial), pass, cols, false, Sink::new(spare));
                 (partial, spare, started) = (spare, partial, true);
             }
             sum_rows(started.then_some(partial), last, cols, true, writer.sink(out));
-            terms.drain(..count);
+            rows.drain(..count);
         }
     });
 }
@@ -85,25 +89,25 @@ fn zip_rows<Y: Format, Out: Format>(
 /// kernel's own order.
 fn sum_rows<Y: Format, Out: Format>(
     partial: Option<&[f32]>,
-    terms: &[Term<'_, Y>],
+    rows: &[WeightedRow<'_, Y>],
     cols: usize,
     last: bool,
     out: Sink<'_, Out>,
 ) {
-    cpu::vectorize!(simd => sum(simd, partial, terms, cols, last, out));
+    cpu::vectorize!(simd => sum(simd, partial, rows, cols, last, out));
 }
 
 #[inline(always)]
 fn sum<S: Simd, Y: Format, Out: Format>(
     simd: S,
     partial: Option<&[f32]>,
-    terms: &[Term<'_, Y>],
+    rows: &[WeightedRow<'_, Y>],
     cols: usize,
     last: bool,
     mut out: Sink<'_, Out>,
 ) {
     let (order, len, mut spare) =
-        (Order::best_for::<Y>(simd), Pack::<S>::LEN, MaybeUninit::uninit());
+        (LaneOrder::best_for::<Y>(simd), Pack::<S>::LEN, MaybeUninit::uninit());
     // The sums of a third pack would not find registers.
     let step = STEP.min(2 * len);
     for col in (0..cols).step_by(step) {
@@ -114,7 +118,7 @@ fn sum<S: Simd, Y: Format, Out: Format>(
                 *sum = Pack::load(simd, partial);
             }
         }
-        for &Term { row, weight, next } in terms {
+        for &WeightedRow { row, weight, next } in rows {
             let row = &row[..cols];
             cpu::prefetch_across(row, next.as_ptr(), [col, step], cpu::LOOKAHEAD / 2);
             let packs = cpu::padded::<Y, STEP>(&row[col..], &mut spare).chunks_exact(len);

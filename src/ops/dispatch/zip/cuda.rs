@@ -14,9 +14,9 @@ pub(super) fn zip(
     out: ViewMut<'_, Dyn>,
 ) -> Result<()> {
     let kernel = Kernel::tiled("zip", "zip", [y.dtype(), out.dtype()], [y.region, out.region]);
-    let (grid, sweep) = Grid::sweep(out.shape(), abi::kStripCols, None)?;
+    let (grid, tile_grid) = Grid::warp_tiles(out.shape(), abi::kWarpTileCols, None)?;
     let params = abi::ZipParams {
-        sweep,
+        tile_grid,
         y: y.region.into(),
         weights: abi::MatrixArg::optional(weights),
         out: out.region.into(),

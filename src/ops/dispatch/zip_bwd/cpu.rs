@@ -3,26 +3,26 @@ use std::mem::MaybeUninit;
 use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
-use super::Operands;
+use super::ZipBwdOperands;
 use crate::Result;
 use crate::device::Op;
-use crate::device::cpu::{self, Format, Order, Pack, RowSum, STEP, SharedRows, Sink, Stores};
+use crate::device::cpu::{self, Format, LaneOrder, Pack, RowSum, STEP, SharedRows, Sink, Stores};
 use crate::ops::Plan;
 use crate::ops::dispatch::cpu::{clear_padding, within};
 use crate::tensor::with_float;
 
-pub(super) fn zip_bwd(op: Op<'_>, plan: &Plan, operands: Operands<'_>) -> Result<()> {
+pub(super) fn zip_bwd(op: Op<'_>, plan: &Plan, operands: ZipBwdOperands<'_>) -> Result<()> {
     let rows = operands.dy.rows();
     let dy = operands.dy.slice_rows(..rows.min(plan.host_rows()))?;
     with_float!(operands.dout.dtype(), Out => with_float!(dy.dtype(), Y => {
-        by_token::<Out, Y>(plan, Operands { dy, ..operands });
+        by_token::<Out, Y>(plan, ZipBwdOperands { dy, ..operands });
     }));
     plan.check_host_rows(op, "dy", rows)
 }
 
 /// Goes through `dout`, so that each token comes from memory once and then from the cache.
-fn by_token<Out: Format, Y: Format>(plan: &Plan, operands: Operands<'_>) {
-    let Operands { dout, weights, y, mut dy, dweights } = operands;
+fn by_token<Out: Format, Y: Format>(plan: &Plan, operands: ZipBwdOperands<'_>) {
+    let ZipBwdOperands { dout, weights, y, mut dy, dweights } = operands;
     let (slot_row, rows, stores) = (plan.slot_row(), dy.rows(), Stores::for_output(dy.view()));
     let token_bytes = dout.region.row_bytes() + 2 * plan.topk() * dy.region.row_bytes();
     let row_after = |token: usize, k: usize| {
@@ -39,7 +39,8 @@ fn by_token<Out: Format, Y: Format>(plan: &Plan, operands: Operands<'_>) {
             let mut dweights = dweights.as_ref().map(|all| unsafe { all.take::<f32>(token) });
             for (k, &row) in slot_row.row(token).iter().enumerate() {
                 let dweight = within(row, rows).map_or(0.0, |row| {
-                    // SAFETY: a plan gives each slot a row of its own, and each slot is visited once.
+                    // SAFETY: a plan gives each slot a row of its own, and each slot is visited
+                    // once.
                     let dy = writer.sink(unsafe { shared_dy.take::<Y>(row) });
                     let weight = weights.map_or(1.0, |weights| weights.row(token)[k]);
                     let y = y.map(|y| [y.row(row), y.row(row_after(token, k).unwrap_or(row))]);
@@ -65,7 +66,7 @@ fn one_slot<S: Simd, Out: Format, Y: Format>(
     y: Option<[&[Y]; 2]>,
     mut dy: Sink<'_, Y>,
 ) -> f32 {
-    let (order, len, mut dot) = (Order::best_for::<Y>(simd), Pack::<S>::LEN, RowSum::ZERO);
+    let (order, len, mut dot) = (LaneOrder::best_for::<Y>(simd), Pack::<S>::LEN, RowSum::ZERO);
     let (mut spare_dout, mut spare_y) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     let cols = (0..dout.len()).step_by(STEP);
     // In a loop of its own, this leaves the registers to the products.
@@ -90,7 +91,7 @@ fn one_slot<S: Simd, Out: Format, Y: Format>(
 /// Appends the first step of `dout` times `weight`, and returns that step.
 #[inline(always)]
 fn scale<'a, S: Simd, Out: Format, Y: Format>(
-    order: Order<S>,
+    order: LaneOrder<S>,
     dout: &'a [Out],
     spare: &'a mut MaybeUninit<[Out; STEP]>,
     weight: f32,

@@ -1,4 +1,4 @@
-use super::Operands;
+use super::ZipBwdOperands;
 use crate::Result;
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel};
@@ -9,12 +9,12 @@ pub(super) fn zip_bwd(
     cuda: &Cuda,
     op: Op<'_>,
     plan: &Plan,
-    Operands { dout, weights, y, dy, dweights }: Operands<'_>,
+    ZipBwdOperands { dout, weights, y, dy, dweights }: ZipBwdOperands<'_>,
 ) -> Result<()> {
     let matrices = [dout.region, dy.region].into_iter().chain(y.map(|y| y.region));
     let kernel = Kernel::tiled("zip", "zip_bwd", [dout.dtype(), dy.dtype()], matrices);
     let blocks = plan.tokens_and_padding(dy.rows());
-    let grid = Grid::row_blocks([blocks, dout.cols()], abi::kZipBwdStripCols)?;
+    let grid = Grid::row_blocks([blocks, dout.cols()], abi::kZipBwdTileCols)?;
     let params = abi::ZipBwdParams {
         dout: dout.region.into(),
         weights: abi::MatrixArg::optional(weights),

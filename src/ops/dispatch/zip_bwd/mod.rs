@@ -35,7 +35,7 @@ impl<'a, Y> ZipGrads<'a, Y> {
 }
 
 /// The checked operands. `y` and `dweights` come together.
-struct Operands<'a> {
+struct ZipBwdOperands<'a> {
     dout: View<'a, Dyn>,
     weights: Option<View<'a, f32>>,
     y: Option<View<'a, Dyn>>,
@@ -43,7 +43,8 @@ struct Operands<'a> {
     dweights: Option<ViewMut<'a, f32>>,
 }
 
-/// The gradients of [`zip`](crate::ops::zip) with the same options, from one read of `dout` `[T, H]`.
+/// The gradients of [`zip`](crate::ops::zip) with the same options, from one read of `dout`
+/// `[T, H]`.
 ///
 /// For slot `(t, k)` with row `r` and weight `w`, which is 1 without weights:
 ///
@@ -52,13 +53,13 @@ struct Operands<'a> {
 /// dweights[t, k] = Σ_h dout[t, h] · y[r, h]
 /// ```
 ///
-/// `dy` is an f32 product, rounded to its type. Its padding gets +0, and its rows from M on are left
-/// alone; fewer than M are an [`ErrorKind::Capacity`](crate::ErrorKind::Capacity) error. An empty
-/// slot's `dweights` is +0, and the padding of `y` is never read.
+/// `dy` is an f32 product, rounded to its type. Its padding gets +0, and its rows from M on are
+/// left alone; fewer than M are an [`ErrorKind::Capacity`](crate::ErrorKind::Capacity) error. An
+/// empty slot's `dweights` is +0, and the padding of `y` is never read.
 ///
 /// The sum is in f32, in an order that depends only on the device, H and the types. The CPU keeps
 /// 64 running sums, by column, and folds them in halves. CUDA sums within a lane, then over the
-/// lanes of a strip of 512 columns as a tree, then over a warp's strips, and then over the warps.
+/// lanes of a tile of 512 columns as a tree, then over a warp's tiles, and then over the warps.
 ///
 /// ```
 /// # use fused_moe::ops::{self, PlanOptions, ZipGrads, ZipOptions};
@@ -98,7 +99,7 @@ pub fn zip_bwd<'a, Out: Float, Y: Float>(
         let rows = plan.read_rows(ctx)? + y.map_or(Ok(0), |_| plan.read_slots(ctx))?;
         Ok(dout.region.bytes() + rows * row_bytes + slot_tables * plan.slot_row().region.bytes())
     };
-    let operands = Operands { dout, weights, y, dy, dweights };
+    let operands = ZipBwdOperands { dout, weights, y, dy, dweights };
     op.run(bytes, |backend| match backend {
         Backend::Cpu => cpu::zip_bwd(op, plan, operands),
         Backend::Cuda(cuda) => cuda::zip_bwd(cuda, op, plan, operands),

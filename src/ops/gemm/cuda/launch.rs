@@ -22,12 +22,12 @@ pub(super) fn is_aligned(region: Region) -> bool {
 }
 
 /// One operand of a kernel.
-pub(super) struct Input {
+pub(super) struct KernelOperand {
     pub arg: abi::GemmOperand,
     region: Region,
 }
 
-impl Input {
+impl KernelOperand {
     /// Its sides must fit in an i32.
     pub fn new(x: Operand<'_, Dyn>, major: abi::Major) -> Self {
         let region = x.data.region;
@@ -38,8 +38,8 @@ impl Input {
             rows: region.rows as i32,
             cols: region.cols as i32,
             group_rows: 0,
-            term_rows: 0,
-            pass_terms: 0,
+            component_rows: 0,
+            pass_components: 0,
             type_: value_type(region.dtype),
             major,
         };
@@ -55,7 +55,7 @@ impl Input {
 
 impl abi::EpilogueArg {
     /// Writes the sums as they are.
-    pub(super) fn plain(kind: abi::Epilogue, out: Operand<'_, Dyn>) -> Self {
+    pub(super) fn plain(kind: abi::EpilogueKind, out: Operand<'_, Dyn>) -> Self {
         let codes = out.data.region.into();
         Self {
             kind,
@@ -75,18 +75,18 @@ impl abi::EpilogueArg {
     }
 }
 
-pub(super) struct Launch {
+pub(super) struct GemmLaunch {
     pub params: abi::GemmParams,
     operands: [Region; 2],
     /// Whether the matrices of the epilogue are all aligned.
     pub has_aligned_epilogue: bool,
 }
 
-impl Launch {
+impl GemmLaunch {
     /// `sizes` are m, n and k, with 0 for the one that the groups divide.
     pub fn new(
         groups: abi::GroupsArg,
-        [a, b]: [Input; 2],
+        [a, b]: [KernelOperand; 2],
         epilogue: abi::EpilogueArg,
         sizes: [usize; 3],
         out: Region,
@@ -108,12 +108,12 @@ impl Launch {
     }
 
     /// The name of the tensor-core kernels for this GEMM, if there are any.
-    fn form(&self) -> Option<&'static str> {
+    fn variant(&self) -> Option<&'static str> {
         let abi::GemmParams { a, b, epilogue, n, .. } = &self.params;
         let is_aligned = self.has_aligned_epilogue && self.operands.into_iter().all(is_aligned);
         let is_multiple = |of: u32| (*n as u32).is_multiple_of(of);
         let has_packed_scales = a.scales.packed != 0 || b.scales.packed != 0;
-        if !is_aligned || has_packed_scales || !is_multiple(abi::kRunCols) || a.type_ != b.type_ {
+        if !is_aligned || has_packed_scales || !is_multiple(abi::kVecCols) || a.type_ != b.type_ {
             return None;
         }
         let adds_to_f32 = epilogue.accumulate != 0 && epilogue.out_type == abi::kF32;
@@ -157,7 +157,7 @@ impl Launch {
         let tiles = self.most_tiles();
         ensure!(tiles < 1 << 31, "{op}: {tiles} tiles are more than one launch can number");
         let grid = |threads| Grid::blocks(tiles.min(cuda.multiprocessors()), threads);
-        let Some(form) = self.form() else {
+        let Some(variant) = self.variant() else {
             let kernel = Kernel::new("gemm_plain", "gemm_plain");
             // SAFETY: the caller vouches for the parameters.
             let launch =
@@ -181,9 +181,10 @@ impl Launch {
                         b_map: abi::TensorMap { opaque: b_map? },
                         gemm: self.params,
                     };
-                    let kernel = Kernel::variant(WGMMA_MODULE, "gemm_wgmma", form);
+                    let kernel = Kernel::variant(WGMMA_MODULE, "gemm_wgmma", variant);
                     let grid = grid(abi::kWgmmaThreads)?.with_shared_bytes(abi::kWgmmaSharedBytes);
-                    // SAFETY: the caller vouches for the parameters, and `form` for their alignment.
+                    // SAFETY: the caller vouches for the parameters, and `variant` for their
+                    // alignment.
                     return unsafe { cuda.launch(kernel, grid, &params) };
                 }
                 let scale_bytes = if dtype == DType::F8E4M3 { abi::kStageScaleBytes } else { 0 };
@@ -193,7 +194,11 @@ impl Launch {
                 let grid = grid(abi::kTileThreads)?.with_shared_bytes(stages * stage_bytes);
                 // SAFETY: as above.
                 unsafe {
-                    cuda.launch(Kernel::variant("gemm_mma", "gemm_mma", form), grid, &self.params)
+                    cuda.launch(
+                        Kernel::variant("gemm_mma", "gemm_mma", variant),
+                        grid,
+                        &self.params,
+                    )
                 }
             },
         )
@@ -201,50 +206,52 @@ impl Launch {
 }
 
 impl abi::GroupsArg {
-    /// Rows that the host cuts into runs, each a group of its own.
-    pub(super) fn runs(cuda: &Cuda, op: Op<'_>, rows: usize, run_rows: usize) -> Self {
-        let runs = rows.div_ceil(run_rows.max(1)) as i32;
+    /// Rows that the host cuts into groups of one size.
+    pub(super) fn uniform(cuda: &Cuda, op: Op<'_>, rows: usize, uniform_rows: usize) -> Self {
+        let uniform_groups = rows.div_ceil(uniform_rows.max(1)) as i32;
         Self {
             offsets: std::ptr::null(),
             counts: std::ptr::null(),
-            groups: runs,
+            groups: uniform_groups,
             rows: rows as i32,
-            first_run: 0,
-            runs,
-            run_rows: run_rows as i32,
+            first_uniform_group: 0,
+            uniform_groups,
+            uniform_rows: uniform_rows as i32,
             fault: cuda.fault_arg(op.site("groups", "group")),
         }
     }
 
     /// The most blocks of 128 rows, counted from each group's first.
     pub(super) fn most_blocks(&self) -> usize {
-        let ragged = if self.offsets.is_null() { self.runs } else { self.groups.min(self.rows) };
+        let ragged =
+            if self.offsets.is_null() { self.uniform_groups } else { self.groups.min(self.rows) };
         let spare = ragged as usize * (abi::kTileRows as usize - 1);
         // Even without rows, one block looks at the offsets.
         ((self.rows as usize + spare) / abi::kTileRows as usize).max(1)
     }
 }
 
-/// Writes or adds the sum of `parts`, each of the shape of `out`, in their order.
+/// Writes or adds the sum of `partials`, each of the shape of `out`, in their order.
 pub(super) fn sum_parts(
     cuda: &Cuda,
     op: Op<'_>,
-    parts: View<'_, f32>,
+    partials: View<'_, f32>,
     out: crate::ViewMut<'_, f32>,
     accumulate: bool,
 ) -> Result<()> {
-    let params = abi::SumPartsParams {
-        parts: parts.region.into(),
+    let params = abi::SumGemmPartialsParams {
+        partials: partials.region.into(),
         out: out.region.into(),
-        count: (parts.rows() / out.rows().max(1)) as i32,
+        count: (partials.rows() / out.rows().max(1)) as i32,
         rows: out.rows() as i32,
         cols: out.cols() as i32,
         accumulate: accumulate.into(),
     };
     let grid = Grid::threads(out.region.len())?;
     op.context().op("sum_parts")?.run(
-        || Ok(parts.region.bytes() + out.region.bytes()),
-        // SAFETY: both are this stream's scratch or checked memory, and `parts` is whole matrices.
+        || Ok(partials.region.bytes() + out.region.bytes()),
+        // SAFETY: both are this stream's scratch or checked memory, and `partials` is whole
+        // matrices.
         |_| unsafe { cuda.launch(Kernel::new("gemm_operands", "sum_parts"), grid, &params) },
     )
 }

@@ -3,18 +3,18 @@
 mod launch;
 pub(super) mod router;
 
-use launch::{Input, Launch, is_aligned, sum_parts, value_type};
+use launch::{GemmLaunch, KernelOperand, is_aligned, sum_parts, value_type};
 
-use super::checked::{Epilogue, MAX_SIDE, RowGemm, Rows, Wgrad, activation_type};
-use super::groups::Bounds;
+use super::checked::{Epilogue, MAX_SIDE, RowGemm, RowOperand, Wgrad, activation_type};
+use super::groups::GroupBounds;
 use super::unfused::WGRAD_RECIPE;
 use super::{Groups, WgradPrecision, abi};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Kernel};
 use crate::error::ensure;
 use crate::ops::matmul::{Accumulate, Direction};
-use crate::ops::quantize::Forms;
-use crate::ops::quantize::cuda::Squares;
+use crate::ops::quantize::QuantizeOutputs;
+use crate::ops::quantize::cuda::BlockTileLaunch;
 use crate::{
     Block, DType, Dyn, F8E4M3, Matrix, Operand, Quantized, QuantizedViewMut, Result, Scheme,
     ViewMut,
@@ -26,31 +26,32 @@ const BLOCK: usize = abi::kQuantBlock as usize;
 fn groups_arg(cuda: &Cuda, op: Op<'_>, groups: &Groups<'_>, rows: usize) -> abi::GroupsArg {
     let all = |rows| abi::GroupsArg {
         groups: groups.count() as i32,
-        ..abi::GroupsArg::runs(cuda, op, rows, rows)
+        ..abi::GroupsArg::uniform(cuda, op, rows, rows)
     };
     match groups.bounds {
-        Bounds::Offsets(offsets) => abi::GroupsArg { offsets: offsets.as_ptr(), ..all(rows) },
+        GroupBounds::Offsets(offsets) => abi::GroupsArg { offsets: offsets.as_ptr(), ..all(rows) },
         // The table that gathers ends at the capacity.
-        Bounds::Plan(plan) => abi::GroupsArg {
+        GroupBounds::Plan(plan) => abi::GroupsArg {
             offsets: plan.offsets().as_ptr(),
             counts: plan.counts().as_ptr(),
             ..all(rows.min(plan.capacity()))
         },
-        Bounds::SubBatch { group, .. } => {
-            abi::GroupsArg { first_run: group.expert as i32, ..all(rows.min(group.rows.len())) }
-        }
+        GroupBounds::SubBatch { group, .. } => abi::GroupsArg {
+            first_uniform_group: group.expert as i32,
+            ..all(rows.min(group.rows.len()))
+        },
     }
 }
 
-fn input(
+fn kernel_operand(
     op: Op<'_>,
-    x: Rows<'_>,
+    x: RowOperand<'_>,
     major: abi::Major,
     groups: &Groups<'_>,
     rows: usize,
-) -> Result<Input> {
+) -> Result<KernelOperand> {
     let table = x.gather.then(|| groups.row_token(op, rows)).transpose()?;
-    Ok(Input::new(x.values, major).gathered(table))
+    Ok(KernelOperand::new(x.values, major).gathered(table))
 }
 
 pub(super) fn row_gemm(
@@ -66,7 +67,7 @@ pub(super) fn row_gemm(
         QuantizedViewMut { codes, scales, scheme: *scheme }.clear_gaps(ctx)?;
     }
     let major = if direction == Direction::Forward { abi::kMajorK } else { abi::kMajorMn };
-    let mut b = Input::new(weights, major);
+    let mut b = KernelOperand::new(weights, major);
     b.arg.group_rows = (weights.data.rows() / groups.count().max(1)) as i32;
 
     let mut arg = abi::EpilogueArg::plain(abi::kLinear, out.view());
@@ -95,18 +96,18 @@ pub(super) fn row_gemm(
             others[0] = Some(gradient.pre_activation.map_or(out.data.region, |view| view.region));
             others[1] = gradient.activated.map(|view| view.region);
             if let Some(drow_weights) = gradient.drow_weights {
-                let parts = Matrix::<f32>::scratch(ctx, [n.div_ceil(BLOCK), rows])?;
-                arg.drow_weights = parts.view().region.into();
-                partial_sums = Some((parts, drow_weights));
+                let partials = Matrix::<f32>::scratch(ctx, [n.div_ceil(BLOCK), rows])?;
+                arg.drow_weights = partials.view().region.into();
+                partial_sums = Some((partials, drow_weights));
             }
         }
     }
     [arg.pre_activation, arg.activated] =
         others.map(|x| x.map_or(abi::MatrixArg::NONE, Into::into));
 
-    let operands = [input(op, x, abi::kMajorK, &groups, rows)?, b];
+    let operands = [kernel_operand(op, x, abi::kMajorK, &groups, rows)?, b];
     let groups = groups_arg(cuda, op, &groups, rows);
-    let mut launch = Launch::new(groups, operands, arg, [0, n, x.cols()], out.data.region);
+    let mut launch = GemmLaunch::new(groups, operands, arg, [0, n, x.cols()], out.data.region);
     launch.has_aligned_epilogue &= others.into_iter().flatten().all(is_aligned);
     let other_bytes: usize = others.iter().flatten().map(|region| region.bytes()).sum();
     let bytes = x.values.bytes() + weights.bytes() + out.view().bytes() + other_bytes;
@@ -114,15 +115,15 @@ pub(super) fn row_gemm(
     // partial sums have a row for each 128 columns.
     unsafe { launch.run(cuda, op, bytes) }?;
 
-    let Some((parts, drow_weights)) = partial_sums else { return Ok(()) };
-    sum_parts(cuda, op, parts.view().reshape([parts.rows() * rows, 1])?, drow_weights, false)
+    let Some((partials, drow_weights)) = partial_sums else { return Ok(()) };
+    sum_parts(cuda, op, partials.view().reshape([partials.rows() * rows, 1])?, drow_weights, false)
 }
 
 /// Gathers, transposes and quantises an operand of wgrad, each 128 rows of a group by themselves.
 fn quantize_groups(
     cuda: &Cuda,
     op: Op<'_>,
-    x: Rows<'_>,
+    x: RowOperand<'_>,
     groups: &Groups<'_>,
     rows: usize,
 ) -> Result<Quantized<F8E4M3>> {
@@ -134,18 +135,18 @@ fn quantize_groups(
     let bytes = x.values.bytes() + out.view().bytes();
 
     let stack = QuantizedViewMut { scheme: scheme.stacked(blocks), ..out.view_mut().erase() };
-    let first = Forms::one(stack.member(0)?, true);
-    let squares = Squares::new(cuda, op, [BLOCK, x.cols()], blocks, None, first, None)?;
+    let first = QuantizeOutputs::one(stack.member(0)?, true);
+    let tiles = BlockTileLaunch::new(cuda, op, [BLOCK, x.cols()], blocks, None, first, None)?;
     let is_fast = is_aligned(x.values.data.region) && x.dtype() != DType::F32;
     let width = if is_fast { "aligned" } else { "any" };
     let kernel = Kernel::variant("gemm_operands", "quantize_groups", width);
-    let x = input(op, x, abi::kMajorMn, groups, rows)?.arg;
-    let params = abi::QuantizeGroupsParams { groups: arg, x, outputs: squares.outputs };
+    let x = kernel_operand(op, x, abi::kMajorMn, groups, rows)?.arg;
+    let params = abi::QuantizeGroupsParams { groups: arg, x, outputs: tiles.arg };
     op.context().op("quantize_groups")?.run(
         || Ok(bytes),
-        // SAFETY: the groups stay within the checked rows, and each block of the grid has a square
-        // of the output.
-        |_| unsafe { cuda.launch(kernel, squares.grid, &params) },
+        // SAFETY: the groups stay within the checked rows, and each block of the grid has a block
+        // tile of the output.
+        |_| unsafe { cuda.launch(kernel, tiles.grid, &params) },
     )?;
     Ok(out)
 }
@@ -159,9 +160,11 @@ pub(super) fn wgrad(cuda: &Cuda, op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
     let operands = if options.precision == WgradPrecision::Fp8 {
         let quantize = |x| quantize_groups(cuda, op, x, &groups, rows);
         quantized = [quantize(dout)?, quantize(x)?];
-        quantized.each_ref().map(|x| Input::new(Operand::from(x).erase(), abi::kMajorKBlocks))
+        quantized
+            .each_ref()
+            .map(|x| KernelOperand::new(Operand::from(x).erase(), abi::kMajorKBlocks))
     } else {
-        let plain = |x| input(op, x, abi::kMajorMn, &groups, rows);
+        let plain = |x| kernel_operand(op, x, abi::kMajorMn, &groups, rows);
         [plain(dout)?, plain(x)?]
     };
 
@@ -169,7 +172,7 @@ pub(super) fn wgrad(cuda: &Cuda, op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
     let arg = weight_grad_epilogue(&dweights, accumulate);
     let sizes = [dout.cols(), x.cols(), 0];
     let mut launch =
-        Launch::new(groups_arg(cuda, op, &groups, rows), operands, arg, sizes, dweights.region);
+        GemmLaunch::new(groups_arg(cuda, op, &groups, rows), operands, arg, sizes, dweights.region);
     for expert in (0..groups.count()).filter(|&expert| !options.is_trained(expert)) {
         launch.params.frozen[expert / 32] |= 1 << (expert % 32);
     }

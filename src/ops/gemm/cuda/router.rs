@@ -1,26 +1,26 @@
 //! The router's GEMMs on our own kernels.
 //!
-//! With bf16 tokens they use tensor cores. An f32 operand is then split into three bf16 terms, and
-//! each product of terms that f32 could notice takes a pass along k. With f32 tokens,
-//! or sizes that tensor cores don't take, the plain kernel reads all operands as they are.
+//! With bf16 tokens they use tensor cores. An f32 operand is then split into three bf16 components,
+//! and each pair of components whose product f32 could notice takes a pass along k. With f32
+//! tokens, or sizes that tensor cores don't take, the plain kernel reads all operands as they are.
 
-use super::launch::{Input, Launch, is_aligned, sum_parts};
+use super::launch::{GemmLaunch, KernelOperand, is_aligned, sum_parts};
 use super::{abi, weight_grad_epilogue};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::{DType, Dyn, Matrix, Operand, Result, View, ViewMut, bf16};
 
-const TERMS: usize = abi::kSplitTerms as usize;
-/// The tokens whose part of wgrad one tile sums. It has too few tiles to fill a GPU otherwise.
-const RUN_TOKENS: usize = 1024;
+const COMPONENTS: usize = abi::kSplitComponents as usize;
+/// The tokens in one split of wgrad's split-K. It has too few tiles to fill a GPU otherwise.
+const SPLIT_K_TOKENS: usize = 1024;
 
-/// The two operands of a GEMM, each with its terms if it is split.
-struct Operands<'a> {
+/// The two operands of a GEMM, each with its components if it is split.
+struct SplitOperands<'a> {
     given: [View<'a, Dyn>; 2],
-    terms: [Option<Matrix<bf16>>; 2],
+    components: [Option<Matrix<bf16>>; 2],
 }
 
-impl<'a> Operands<'a> {
+impl<'a> SplitOperands<'a> {
     /// Splits the f32 operands, if tensor cores can then take the GEMM, whose output is `out` and
     /// whose tokens are of `dtype`. Also notes which rows of the first, an f32, are not all zeros.
     fn new(
@@ -31,45 +31,51 @@ impl<'a> Operands<'a> {
         dtype: DType,
         nonzero_rows: Option<ViewMut<'_, i32>>,
     ) -> Result<Self> {
-        let has_runs = |x: View<'_, Dyn>| x.cols().is_multiple_of(abi::kRunCols as usize);
-        let suits =
-            |x: View<'_, Dyn>| has_runs(x) && (x.dtype() == DType::F32 || is_aligned(x.region));
+        let has_whole_vecs = |x: View<'_, Dyn>| x.cols().is_multiple_of(abi::kVecCols as usize);
+        let suits = |x: View<'_, Dyn>| {
+            has_whole_vecs(x) && (x.dtype() == DType::F32 || is_aligned(x.region))
+        };
         let splits = dtype == DType::BF16
             && given.into_iter().all(suits)
-            && has_runs(out)
+            && has_whole_vecs(out)
             && is_aligned(out.region);
         let room = |x: View<'_, Dyn>| {
-            let shape = [TERMS * x.rows(), x.cols()];
+            let shape = [COMPONENTS * x.rows(), x.cols()];
             (splits && x.dtype() == DType::F32)
                 .then(|| Matrix::scratch(op.context(), shape))
                 .transpose()
         };
-        let mut terms = [room(given[0])?, room(given[1])?];
-        let [first, second] = terms.each_mut().map(|terms| terms.as_mut().map(Matrix::view_mut));
+        let mut components = [room(given[0])?, room(given[1])?];
+        let [first, second] =
+            components.each_mut().map(|components| components.as_mut().map(Matrix::view_mut));
         split(
             cuda,
             op,
-            [Split::new(given[0], first, nonzero_rows), Split::new(given[1], second, None)],
+            [SplitJob::new(given[0], first, nonzero_rows), SplitJob::new(given[1], second, None)],
         )?;
-        Ok(Self { given, terms })
+        Ok(Self { given, components })
     }
 
     /// The kernel's operands, and how many passes they take.
-    fn inputs(&self, majors: [abi::Major; 2]) -> ([Input; 2], i32) {
+    fn inputs(&self, majors: [abi::Major; 2]) -> ([KernelOperand; 2], i32) {
         let mut inputs = [0, 1].map(|i| {
-            let view = self.terms[i].as_ref().map_or(self.given[i], |terms| terms.view().erase());
-            let mut input = Input::new(Operand::plain(view), majors[i]);
-            input.arg.term_rows = self.given[i].rows() as i32;
+            let view = self.components[i]
+                .as_ref()
+                .map_or(self.given[i], |components| components.view().erase());
+            let mut input = KernelOperand::new(Operand::plain(view), majors[i]);
+            input.arg.component_rows = self.given[i].rows() as i32;
             input
         });
-        // Each term is 256 times smaller than the one before it.
-        let [of_a, of_b] =
-            self.terms.each_ref().map(|terms| if terms.is_some() { TERMS } else { 1 });
-        let pairs = (0..of_a).flat_map(|i| (0..of_b.min(TERMS - i)).map(move |j| [i, j]));
+        // Each component is 256 times smaller than the one before it.
+        let [of_a, of_b] = self
+            .components
+            .each_ref()
+            .map(|components| if components.is_some() { COMPONENTS } else { 1 });
+        let pairs = (0..of_a).flat_map(|i| (0..of_b.min(COMPONENTS - i)).map(move |j| [i, j]));
         let mut passes = 0;
         for pair in pairs.rev() {
-            for (input, term) in inputs.iter_mut().zip(pair) {
-                input.arg.pass_terms |= (term as u32) << (4 * passes);
+            for (input, component) in inputs.iter_mut().zip(pair) {
+                input.arg.pass_components |= (component as u32) << (4 * passes);
             }
             passes += 1;
         }
@@ -81,19 +87,20 @@ impl<'a> Operands<'a> {
     }
 }
 
-struct Split(abi::SplitMatrix);
+struct SplitJob(abi::SplitMatrix);
 
-impl Split {
+impl SplitJob {
     /// `x` is f32 if anything is asked of it. The outputs have no gaps, and room for its rows.
     fn new(
         x: View<'_, Dyn>,
-        terms: Option<ViewMut<'_, bf16>>,
+        components: Option<ViewMut<'_, bf16>>,
         nonzero_rows: Option<ViewMut<'_, i32>>,
     ) -> Self {
-        let has_work = terms.is_some() || nonzero_rows.is_some();
+        let has_work = components.is_some() || nonzero_rows.is_some();
         Self(abi::SplitMatrix {
             from: x.region.into(),
-            terms: terms.map_or(std::ptr::null_mut(), |terms| terms.as_ptr().cast()),
+            components: components
+                .map_or(std::ptr::null_mut(), |components| components.as_ptr().cast()),
             nonzero_rows: nonzero_rows.map_or(std::ptr::null_mut(), |rows| rows.as_ptr()),
             rows: if has_work { x.rows() as i32 } else { 0 },
             cols: x.cols() as i32,
@@ -101,7 +108,7 @@ impl Split {
     }
 }
 
-fn split(cuda: &Cuda, op: Op<'_>, matrices: [Split; 2]) -> Result<()> {
+fn split(cuda: &Cuda, op: Op<'_>, matrices: [SplitJob; 2]) -> Result<()> {
     let params = abi::SplitParams { matrices: matrices.map(|split| split.0) };
     let rows = params.matrices.iter().map(|x| x.rows as usize).sum();
     if rows == 0 {
@@ -110,8 +117,8 @@ fn split(cuda: &Cuda, op: Op<'_>, matrices: [Split; 2]) -> Result<()> {
     let values: usize = params.matrices.iter().map(|x| x.rows as usize * x.cols as usize).sum();
     let kernel = Kernel::new("gemm_operands", "split_f32");
     op.context().op("split_f32")?.run(
-        || Ok(values * (4 + 2 * TERMS)),
-        // SAFETY: the matrices are as `Split::new` asks.
+        || Ok(values * (4 + 2 * COMPONENTS)),
+        // SAFETY: the matrices are as `SplitJob::new` asks.
         |_| unsafe { cuda.launch(kernel, Grid::warps(rows)?, &params) },
     )
 }
@@ -125,13 +132,13 @@ fn row_gemm(
     out: ViewMut<'_, Dyn>,
     dtype: DType,
 ) -> Result<()> {
-    let operands = Operands::new(cuda, op, given, out.view(), dtype, None)?;
+    let operands = SplitOperands::new(cuda, op, given, out.view(), dtype, None)?;
     let (inputs, passes) = operands.inputs([abi::kMajorK, major]);
     let mut epilogue = abi::EpilogueArg::plain(abi::kLinear, Operand::plain(out.view()));
     epilogue.accumulate = (major == abi::kMajorMn).into();
-    let groups = abi::GroupsArg::runs(cuda, op, out.rows(), out.rows());
+    let groups = abi::GroupsArg::uniform(cuda, op, out.rows(), out.rows());
     let sizes = [0, out.cols(), given[0].cols()];
-    let mut launch = Launch::new(groups, inputs, epilogue, sizes, out.region);
+    let mut launch = GemmLaunch::new(groups, inputs, epilogue, sizes, out.region);
     launch.params.passes = passes;
     // SAFETY: the shapes agree, and operands are split only where tensor cores take them.
     unsafe { launch.run(cuda, op, operands.bytes() + out.region.bytes()) }
@@ -167,24 +174,26 @@ pub(in crate::ops::gemm) fn add_wgrad(
 ) -> Result<()> {
     let (ctx, [experts, hidden]) = (op.context(), dweight.shape());
     // The kernels number at most `kMaxExperts` groups.
-    let run_tokens = RUN_TOKENS * x.rows().div_ceil(RUN_TOKENS * abi::kMaxExperts as usize);
-    let groups = abi::GroupsArg::runs(cuda, op, x.rows(), run_tokens);
-    let mut parts = Matrix::<f32>::scratch(ctx, [groups.runs as usize * experts, hidden])?;
+    let split_tokens =
+        SPLIT_K_TOKENS * x.rows().div_ceil(SPLIT_K_TOKENS * abi::kMaxExperts as usize);
+    let groups = abi::GroupsArg::uniform(cuda, op, x.rows(), split_tokens);
+    let mut partials =
+        Matrix::<f32>::scratch(ctx, [groups.uniform_groups as usize * experts, hidden])?;
     let mut nonzero_rows = Matrix::scratch(ctx, [x.rows(), 1])?;
     let given = [dlogits.erase(), x];
     let noted = Some(nonzero_rows.view_mut());
-    let operands = Operands::new(cuda, op, given, parts.view().erase(), x.dtype(), noted)?;
+    let operands = SplitOperands::new(cuda, op, given, partials.view().erase(), x.dtype(), noted)?;
 
     let ([a, b], passes) = operands.inputs([abi::kMajorMn; 2]);
     let inputs = [a, b.gathered(Some(nonzero_rows.view()))];
-    let epilogue = weight_grad_epilogue(&parts.view_mut(), false);
+    let epilogue = weight_grad_epilogue(&partials.view_mut(), false);
     let mut launch =
-        Launch::new(groups, inputs, epilogue, [experts, hidden, 0], parts.view().region);
+        GemmLaunch::new(groups, inputs, epilogue, [experts, hidden, 0], partials.view().region);
     launch.params.passes = passes;
-    // SAFETY: the shapes agree, each run has its part, the table names only rows of `x`, and operands
-    // are split only where tensor cores take them.
-    unsafe { launch.run(cuda, op, operands.bytes() + parts.view().region.bytes()) }?;
-    sum_parts(cuda, op, parts.view(), dweight, true)
+    // SAFETY: the shapes agree, each split has its partial, the table names only rows of `x`, and
+    // operands are split only where tensor cores take them.
+    unsafe { launch.run(cuda, op, operands.bytes() + partials.view().region.bytes()) }?;
+    sum_parts(cuda, op, partials.view(), dweight, true)
 }
 
 /// Widens `x` into `out`, with zeros for the tokens whose `dlogits` are all zero.
@@ -196,9 +205,10 @@ pub(in crate::ops::gemm) fn widen_tokens_with_gradients(
     out: ViewMut<'_, f32>,
 ) -> Result<()> {
     let mut nonzero_rows = Matrix::scratch(op.context(), [x.rows(), 1])?;
-    let noted = Split::new(dlogits.erase(), None, Some(nonzero_rows.view_mut()));
-    split(cuda, op, [noted, Split::new(x, None, None)])?;
-    let input = Input::new(Operand::plain(x), abi::kMajorK).gathered(Some(nonzero_rows.view()));
+    let noted = SplitJob::new(dlogits.erase(), None, Some(nonzero_rows.view_mut()));
+    split(cuda, op, [noted, SplitJob::new(x, None, None)])?;
+    let input =
+        KernelOperand::new(Operand::plain(x), abi::kMajorK).gathered(Some(nonzero_rows.view()));
     let params = abi::WidenRowsParams { x: input.arg, out: out.region.into() };
     let grid = Grid::blocks(x.rows(), abi::kBlockThreads)?;
     // SAFETY: `out` has the shape of `x`, and the table names only its rows.

@@ -1,89 +1,91 @@
-//! One thread's product of f32 or bf16 factors, summed in f32.
+//! One thread's GEMM of f32 or bf16 operands, summed in f32.
 //!
-//! A block of `b` is packed to stay in the second-level cache. Bands of `a` pass over it, and each
-//! strip of a band stays in the first-level cache while it meets every panel of the block.
+//! The blocking and its names are those of BLIS. A KC x NC block of `b` is packed to stay in the
+//! second-level cache. MC x KC blocks of `a` pass over it, and each panel of MR rows stays in the
+//! first-level cache while it meets every panel of `b`.
 //!
-//! Every element of the result is made alike, wherever it lies: each run of [`DEPTH`] terms is summed
-//! in order from zero, with fused multiply-adds if the level has them, and the runs are added in order.
+//! Every element of the result is made alike, wherever it lies: each block of [`KC`] products is
+//! summed in order from zero, with fused multiply-adds if the level has them, and the blocks are
+//! added in order.
 
 use fearless_simd::prelude::*;
 
 use super::pack::{MAX_LANES, Widen, pack, panel_step};
 use crate::device::cpu::{LINE_BYTES, prefetch_bytes, rows_mut, vectorize};
-use crate::ops::matmul::{Accumulate, Factor};
+use crate::ops::matmul::{Accumulate, MatmulOperand};
 use crate::tensor::{Region, with_float};
 use crate::{Dyn, Result, ViewMut};
 
-/// The terms in a run. It is the only size here that affects a result's bits.
-pub(super) const DEPTH: usize = 256;
-/// The most columns of a product.
-pub(super) const WIDTH: usize = 256;
+/// The length of a block along K. It is the only size here that affects a result's bits.
+pub(super) const KC: usize = 256;
+/// The most columns of a GEMM.
+pub(super) const NC: usize = 256;
 /// The rows whose sums are in registers together.
-const STRIP: usize = 6;
+const MR: usize = 6;
 /// The rows of `a` that are packed together.
-pub(super) const BAND: usize = 48;
+pub(super) const MC: usize = 48;
 
-const _: () = assert!(BAND.is_multiple_of(STRIP) && BAND.is_multiple_of(MAX_LANES));
+const _: () = assert!(MC.is_multiple_of(MR) && MC.is_multiple_of(MAX_LANES));
 
-/// The values that [`product`] needs for its packed factors, with the narrowest panels.
-pub(super) const PACKED_LEN: usize = BAND * DEPTH + WIDTH / 8 * panel_step(8);
+/// The values that [`gemm`] needs for its packed operands, with the narrowest panels.
+pub(super) const PACKED_LEN: usize = MC * KC + NC / 8 * panel_step(8);
 
-/// Whether the registers hold a strip of four vectors, and not only of two.
+/// Whether the registers hold MR rows of four vectors, and not only of two.
 #[inline(always)]
 fn has_32_registers<S: Simd>() -> bool {
     S::f32s::LEN == 16 || cfg!(target_arch = "aarch64")
 }
 
 /// `out = a · b` or `out += a · b`, for host matrices that are not empty.
-pub(super) fn product(
-    [a, b]: [Factor<'_, Dyn>; 2],
+pub(super) fn gemm(
+    [a, b]: [MatmulOperand<'_, Dyn>; 2],
     mut out: ViewMut<'_, f32>,
     mut accumulate: Accumulate,
     packed: &mut [f32],
 ) -> Result<()> {
-    let ([rows, terms], (band, block)) = (a.shape(), packed.split_at_mut(BAND * DEPTH));
-    let run = |first: usize| first.min(terms)..terms.min(first + DEPTH);
-    let part_of_a = |row: usize, term| a.part(row..rows.min(row + BAND), run(term));
-    for term in (0..terms).step_by(DEPTH) {
-        pack_block(b.part(run(term), 0..out.cols())?, block);
-        for row in (0..rows).step_by(BAND) {
-            pack_band(part_of_a(row, term)?, band);
-            let next = match row + BAND < rows {
-                true => part_of_a(row + BAND, term)?,
-                false => part_of_a(0, term + DEPTH)?,
+    let ([rows, k], (packed_a, packed_b)) = (a.shape(), packed.split_at_mut(MC * KC));
+    let k_block = |first: usize| first.min(k)..k.min(first + KC);
+    let part_of_a = |row: usize, k_index| a.part(row..rows.min(row + MC), k_block(k_index));
+    for k_index in (0..k).step_by(KC) {
+        pack_b(b.part(k_block(k_index), 0..out.cols())?, packed_b);
+        for row in (0..rows).step_by(MC) {
+            pack_a(part_of_a(row, k_index)?, packed_a);
+            let next = match row + MC < rows {
+                true => part_of_a(row + MC, k_index)?,
+                false => part_of_a(0, k_index + KC)?,
             };
-            let work = Work {
-                band,
-                block,
-                depth: run(term).len(),
-                out: out.view_mut().slice_rows(row..rows.min(row + BAND))?,
+            let kernel = MacroKernel {
+                packed_a,
+                packed_b,
+                kc: k_block(k_index).len(),
+                out: out.view_mut().slice_rows(row..rows.min(row + MC))?,
                 accumulate,
-                next: Lines { region: next.view.region, row: 0, byte: 0 },
+                next: Prefetcher { region: next.view.region, row: 0, byte: 0 },
             };
-            vectorize!(simd => work.run(simd));
+            vectorize!(simd => kernel.run(simd));
         }
         accumulate = Accumulate::Yes;
     }
     Ok(())
 }
 
-fn pack_band(Factor { view, transposed }: Factor<'_, Dyn>, out: &mut [f32]) {
+fn pack_a(MatmulOperand { view, transposed }: MatmulOperand<'_, Dyn>, out: &mut [f32]) {
     with_float!(view.dtype(), T => {
-        let a = Factor { view: view.typed().expect("`T` is its type"), transposed };
-        vectorize!(simd => pack::<_, T, DEPTH>(simd, a, out))
+        let a = MatmulOperand { view: view.typed().expect("`T` is its type"), transposed };
+        vectorize!(simd => pack::<_, T, KC>(simd, a, out))
     });
 }
 
-fn pack_block(Factor { view, transposed }: Factor<'_, Dyn>, out: &mut [f32]) {
+fn pack_b(MatmulOperand { view, transposed }: MatmulOperand<'_, Dyn>, out: &mut [f32]) {
     with_float!(view.dtype(), T => {
-        let b = Factor { view: view.typed::<T>().expect("`T` is its type"), transposed };
+        let b = MatmulOperand { view: view.typed::<T>().expect("`T` is its type"), transposed };
         vectorize!(simd => pack_panels(simd, b, out))
     });
 }
 
-/// Panels are as wide as a strip's sums.
+/// Panels are as wide as the micro-kernel's accumulators.
 #[inline(always)]
-fn pack_panels<S: Simd, T: Widen>(simd: S, b: Factor<'_, T>, out: &mut [f32]) {
+fn pack_panels<S: Simd, T: Widen>(simd: S, b: MatmulOperand<'_, T>, out: &mut [f32]) {
     match S::f32s::LEN * if has_32_registers::<S>() { 4 } else { 2 } {
         8 => pack::<S, T, 8>(simd, b, out),
         16 => pack::<S, T, 16>(simd, b, out),
@@ -93,13 +95,13 @@ fn pack_panels<S: Simd, T: Widen>(simd: S, b: Factor<'_, T>, out: &mut [f32]) {
 }
 
 /// The cache lines of a matrix, to be prefetched a few at a time.
-struct Lines {
+struct Prefetcher {
     region: Region,
     row: usize,
     byte: usize,
 }
 
-impl Lines {
+impl Prefetcher {
     #[inline(always)]
     fn prefetch(&mut self, lines: usize) {
         for _ in 0..lines {
@@ -114,39 +116,43 @@ impl Lines {
     }
 }
 
-/// A packed band times a packed block. Past their edges they hold anything, and what is made of
+/// A packed block of `a` times one of `b`. Past their edges they hold anything, and what is made of
 /// that is dropped.
-struct Work<'a> {
-    band: &'a [f32],
-    block: &'a [f32],
-    depth: usize,
+struct MacroKernel<'a> {
+    packed_a: &'a [f32],
+    packed_b: &'a [f32],
+    kc: usize,
     out: ViewMut<'a, f32>,
     accumulate: Accumulate,
-    /// The band that is packed next.
-    next: Lines,
+    /// The block of `a` that is packed next.
+    next: Prefetcher,
 }
 
-impl Work<'_> {
+impl MacroKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        if has_32_registers::<S>() { self.strips::<S, 4>(simd) } else { self.strips::<S, 2>(simd) }
+        if has_32_registers::<S>() {
+            self.run_with_width::<S, 4>(simd)
+        } else {
+            self.run_with_width::<S, 2>(simd)
+        }
     }
 
     #[inline(always)]
-    fn strips<S: Simd, const V: usize>(mut self, simd: S) {
+    fn run_with_width<S: Simd, const V: usize>(mut self, simd: S) {
         let (width, [rows, cols]) = (V * S::f32s::LEN, self.out.shape());
-        let (strips, _) = self.band.as_chunks::<DEPTH>().0.as_chunks::<STRIP>();
+        let (a_panels, _) = self.packed_a.as_chunks::<KC>().0.as_chunks::<MR>();
         let mut out = rows_mut::<f32, _>(self.out);
-        for strip in &strips[..rows.div_ceil(STRIP)] {
-            let mut out: [_; STRIP] = std::array::from_fn(|_| out.next());
+        for a_panel in &a_panels[..rows.div_ceil(MR)] {
+            let mut out: [_; MR] = std::array::from_fn(|_| out.next());
             for col in (0..cols).step_by(width) {
                 for row in out.iter().flatten() {
                     prefetch_bytes(row.as_ptr().wrapping_add(col).cast(), 4 * width);
                 }
-                self.next.prefetch((STRIP * DEPTH * 4 / LINE_BYTES).div_ceil(WIDTH / width));
-                let panel = &self.block[col / width * panel_step(width)..][..self.depth * width];
-                let sums = multiply::<S, V>(simd, strip, panel);
-                for i in 0..STRIP {
+                self.next.prefetch((MR * KC * 4 / LINE_BYTES).div_ceil(NC / width));
+                let b_panel = &self.packed_b[col / width * panel_step(width)..][..self.kc * width];
+                let sums = micro_kernel::<S, V>(simd, a_panel, b_panel);
+                for i in 0..MR {
                     if let Some(row) = &mut out[i] {
                         store::<S, V>(simd, sums[i], &mut row[col..], self.accumulate);
                     }
@@ -157,20 +163,20 @@ impl Work<'_> {
 }
 
 #[inline(always)]
-fn multiply<S: Simd, const V: usize>(
+fn micro_kernel<S: Simd, const V: usize>(
     simd: S,
-    strip: &[[f32; DEPTH]; STRIP],
-    panel: &[f32],
-) -> [[S::f32s; V]; STRIP] {
+    a_panel: &[[f32; KC]; MR],
+    b_panel: &[f32],
+) -> [[S::f32s; V]; MR] {
     let (lanes, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
-    let mut sums = [[zero; V]; STRIP];
-    for (term, values) in (0..DEPTH).zip(panel.chunks_exact(V * lanes)) {
+    let mut sums = [[zero; V]; MR];
+    for (k_index, values) in (0..KC).zip(b_panel.chunks_exact(V * lanes)) {
         let mut b = [zero; V];
         for v in 0..V {
             b[v] = S::f32s::from_slice(simd, &values[v * lanes..][..lanes]);
         }
-        for i in 0..STRIP {
-            let a = S::f32s::splat(simd, strip[i][term]);
+        for i in 0..MR {
+            let a = S::f32s::splat(simd, a_panel[i][k_index]);
             for v in 0..V {
                 sums[i][v] = a.mul_add(b[v], sums[i][v]);
             }

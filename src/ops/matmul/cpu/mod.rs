@@ -8,59 +8,60 @@ mod tests;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use kernel::{BAND, PACKED_LEN, WIDTH};
+use kernel::{MC, NC, PACKED_LEN};
 use rayon::prelude::*;
 
-use super::{Accumulate, Affine, Factor, Products};
-use crate::device::cpu::{Floats, Pack, Sink, rows_mut, vectorize};
+use super::{Accumulate, Affine, GroupedGemm, MatmulOperand};
+use crate::device::cpu::{AlignedFloats, Pack, Sink, rows_mut, vectorize};
 use crate::{DType, Dyn, Result, ViewMut, bf16};
 
 /// The most rows of a tile. Each tile packs its columns of `b` again, so tall ones are better.
-const TILE_ROWS: usize = 16 * BAND;
+const TILE_ROWS: usize = 16 * MC;
 /// The multiply-adds that take about as long as waking a thread.
-const TASK_TERMS: usize = 1 << 20;
+const TASK_FMAS: usize = 1 << 20;
 
 thread_local! {
-    /// The packed factors, and the f32 sums of a bf16 tile. Nothing yields to rayon while it has them.
-    static MEMORY: RefCell<Floats> = RefCell::new(Floats::new(PACKED_LEN + TILE_ROWS * WIDTH));
+    /// The packed operands, and the f32 sums of a bf16 tile. Nothing yields to rayon while it has
+    /// them.
+    static MEMORY: RefCell<AlignedFloats> = RefCell::new(AlignedFloats::new(PACKED_LEN + TILE_ROWS * NC));
 }
 
 /// The groups' rows must not overlap.
-pub(super) fn products(products: Products<'_>) -> Result<()> {
-    let Products { groups, a, b, out, accumulate, affine } = products;
-    let (terms, cols) = (a.shape()[1], out.cols());
+pub(super) fn grouped_gemm(problem: GroupedGemm<'_>) -> Result<()> {
+    let GroupedGemm { groups, a, b, out, accumulate, affine } = problem;
+    let (k, cols) = (a.shape()[1], out.cols());
     let all_rows: usize = groups.iter().map(|group| group.rows.len()).sum();
-    let across = cols.div_ceil(WIDTH);
+    let across = cols.div_ceil(NC);
     let share = (all_rows * across).div_ceil(2 * rayon::current_num_threads());
-    let least = TASK_TERMS / (terms * cols.min(WIDTH));
-    let most_rows = share.max(least).next_multiple_of(BAND).clamp(BAND, TILE_ROWS);
+    let least = TASK_FMAS / (k * cols.min(NC));
+    let most_rows = share.max(least).next_multiple_of(MC).clamp(MC, TILE_ROWS);
 
-    // Small products stay on the caller's thread.
+    // Small GEMMs stay on the caller's thread.
     let tasks = |count: usize| if all_rows * across <= least { count.max(1) } else { 1 };
     let (per_task, out) = (tasks(groups.len()), out.region);
     groups.par_iter().with_min_len(per_task).with_max_len(per_task).try_for_each(|group| {
         let (b, rows) = (b(group.expert)?, &group.rows);
         let height = rows.len().div_ceil(rows.len().div_ceil(most_rows).max(1));
-        let height = height.max(1).next_multiple_of(BAND);
+        let height = height.max(1).next_multiple_of(MC);
         let down = rows.len().div_ceil(height);
         let (tiles, per_task) = ((0..down * across).into_par_iter(), tasks(down * across));
         tiles.with_min_len(per_task).with_max_len(per_task).try_for_each(|number| {
-            let (row, col) = (rows.start + number / across * height, number % across * WIDTH);
-            let (rows, cols) = (row..rows.end.min(row + height), col..cols.min(col + WIDTH));
-            let factors = [a.part(rows.clone(), 0..terms)?, b.part(0..terms, cols.clone())?];
+            let (row, col) = (rows.start + number / across * height, number % across * NC);
+            let (rows, cols) = (row..rows.end.min(row + height), col..cols.min(col + NC));
+            let operands = [a.part(rows.clone(), 0..k)?, b.part(0..k, cols.clone())?];
             let affine = affine.part(group.expert, rows.clone(), cols.clone())?;
             let out = out.slice_rows(rows)?.slice_cols(cols)?;
             // SAFETY: the output was lent uniquely, the tiles are disjoint, and each is made once.
             let out = unsafe { ViewMut::wrap(out) };
             MEMORY.with_borrow_mut(|memory| {
-                tile(factors, out, accumulate, affine, memory.as_mut_slice())
+                tile(operands, out, accumulate, affine, memory.as_mut_slice())
             })
         })
     })
 }
 
 fn tile(
-    factors: [Factor<'_, Dyn>; 2],
+    operands: [MatmulOperand<'_, Dyn>; 2],
     out: ViewMut<'_, Dyn>,
     accumulate: Accumulate,
     affine: Affine<'_>,
@@ -69,13 +70,13 @@ fn tile(
     let (packed, sums) = memory.split_at_mut(PACKED_LEN);
     if out.dtype() == DType::F32 {
         let mut out = out.typed()?;
-        kernel::product(factors, out.view_mut(), accumulate, packed)?;
+        kernel::gemm(operands, out.view_mut(), accumulate, packed)?;
         rows_mut(out).enumerate().for_each(|(row, sums)| affine.apply(row, sums));
         return Ok(());
     }
     let ([rows, cols], out) = (out.shape(), out.typed::<bf16>()?);
     let sums = &mut sums[..rows * cols];
-    kernel::product(factors, ViewMut::new(sums, [rows, cols])?, Accumulate::No, packed)?;
+    kernel::gemm(operands, ViewMut::new(sums, [rows, cols])?, Accumulate::No, packed)?;
     for (row, (sums, out)) in sums.chunks_mut(cols).zip(rows_mut(out)).enumerate() {
         affine.apply(row, sums);
         vectorize!(simd => narrow(simd, sums, Sink::new(out)));

@@ -1,10 +1,10 @@
-//! Copying a block of a factor to f32, in the order in which the kernel reads it.
+//! Copying a block of an operand to f32, in the order in which the kernel reads it.
 
 use fearless_simd::prelude::*;
 
-use super::kernel::DEPTH;
+use super::kernel::KC;
 use crate::device::cpu::prefetch_bytes;
-use crate::ops::matmul::Factor;
+use crate::ops::matmul::MatmulOperand;
 use crate::{Element, View, bf16};
 
 /// The most lanes that a vector has at any level.
@@ -31,22 +31,22 @@ impl Widen for bf16 {
 /// The values from the start of one panel to the start of the next. The gap keeps the panels' rows
 /// out of one another's cache sets.
 pub(super) const fn panel_step(width: usize) -> usize {
-    width * DEPTH + MAX_LANES
+    width * KC + MAX_LANES
 }
 
-/// Cuts `factor`, which has at most [`DEPTH`] rows, into panels of `W` columns. A panel's rows follow
-/// one another. What lies past the factor's edges is left alone.
+/// Cuts `operand`, which has at most [`KC`] rows, into panels of `W` columns. A panel's rows follow
+/// one another. What lies past the operand's edges is left alone.
 #[inline(always)]
 pub(super) fn pack<S: Simd, T: Widen, const W: usize>(
     simd: S,
-    factor: Factor<'_, T>,
+    operand: MatmulOperand<'_, T>,
     out: &mut [f32],
 ) {
-    match (factor.transposed, S::f32s::LEN) {
-        (false, _) => straight::<T, W>(factor.view, out),
-        (true, 4) => transposed::<S, T, W, 4>(simd, factor.view, out),
-        (true, 8) => transposed::<S, T, W, 8>(simd, factor.view, out),
-        (true, _) => transposed::<S, T, W, MAX_LANES>(simd, factor.view, out),
+    match (operand.transposed, S::f32s::LEN) {
+        (false, _) => untransposed::<T, W>(operand.view, out),
+        (true, 4) => transposed::<S, T, W, 4>(simd, operand.view, out),
+        (true, 8) => transposed::<S, T, W, 8>(simd, operand.view, out),
+        (true, _) => transposed::<S, T, W, MAX_LANES>(simd, operand.view, out),
     }
 }
 
@@ -58,7 +58,7 @@ fn widen<T: Widen>(values: &[T], out: &mut [f32]) {
 }
 
 #[inline(always)]
-fn straight<T: Widen, const W: usize>(block: View<'_, T>, out: &mut [f32]) {
+fn untransposed<T: Widen, const W: usize>(block: View<'_, T>, out: &mut [f32]) {
     for row in 0..block.rows() {
         prefetch_bytes(block.region.row_start(row + 4), block.region.row_bytes());
         let (whole, rest) = block.row::<T>(row).as_chunks::<W>();
@@ -78,35 +78,35 @@ fn transposed<S: Simd, T: Widen, const W: usize, const LANES: usize>(
     block: View<'_, T>,
     out: &mut [f32],
 ) {
-    let (squares, place) = (block.cols() / LANES, |row| row / W * panel_step(W) + row % W);
+    let (tiles, place) = (block.cols() / LANES, |row| row / W * panel_step(W) + row % W);
     let whole_rows = block.rows() / LANES * LANES;
     for first in (0..whole_rows).step_by(LANES) {
         let mut rows: [&[[T; LANES]]; LANES] = [&[]; LANES];
         for (i, row) in rows.iter_mut().enumerate() {
-            *row = &block.row(first + i).as_chunks().0[..squares];
+            *row = &block.row(first + i).as_chunks().0[..tiles];
         }
-        for at in 0..squares {
-            let mut square = [S::f32s::splat(simd, 0.0); LANES];
-            for (vector, row) in square.iter_mut().zip(rows) {
+        for at in 0..tiles {
+            let mut tile = [S::f32s::splat(simd, 0.0); LANES];
+            for (vector, row) in tile.iter_mut().zip(rows) {
                 let values = &row[at];
                 prefetch_bytes(values.as_ptr().wrapping_add(LANES * block.stride()).cast(), 1);
                 widen(values, vector.as_mut_slice());
             }
             // Each round of perfect shuffles moves one bit of a value's row to its column.
             for _ in 0..LANES.ilog2() {
-                let old = square;
+                let old = tile;
                 for i in 0..LANES / 2 {
-                    (square[2 * i], square[2 * i + 1]) = old[i].interleave(old[i + LANES / 2]);
+                    (tile[2 * i], tile[2 * i + 1]) = old[i].interleave(old[i + LANES / 2]);
                 }
             }
             let out = &mut out[place(first) + at * LANES * W..][..(LANES - 1) * W + LANES];
-            for (i, vector) in square.into_iter().enumerate() {
+            for (i, vector) in tile.into_iter().enumerate() {
                 vector.store_slice(&mut out[i * W..][..LANES]);
             }
         }
     }
     for row in 0..block.rows() {
-        let done = if row < whole_rows { squares * LANES } else { 0 };
+        let done = if row < whole_rows { tiles * LANES } else { 0 };
         for (col, value) in block.row::<T>(row).iter().enumerate().skip(done) {
             out[place(row) + col * W] = value.widen();
         }

@@ -1,10 +1,10 @@
-use super::super::{Accumulate, Factor, Group, Products};
-use super::kernel::DEPTH;
+use super::super::{Accumulate, Group, GroupedGemm, MatmulOperand};
+use super::kernel::KC;
 use crate::device::cpu::testing::{assert_same_bits, at_each_level, converted};
 use crate::device::cpu::{Format, vectorize};
 use crate::{Context, View, ViewMut, bf16};
 
-/// A product of `[m, k]` and `[k, n]`, in which each matrix has a column that is not part of it.
+/// A GEMM of `[m, k]` and `[k, n]`, in which each matrix has a column that is not part of it.
 #[derive(Clone, Copy)]
 struct Case {
     sizes: [usize; 3],
@@ -34,9 +34,9 @@ impl<T: Format> Stored<T> {
         self.wide[row * self.shape[1] + col]
     }
 
-    fn factor(&self) -> Factor<'_, crate::Dyn> {
+    fn operand(&self) -> MatmulOperand<'_, crate::Dyn> {
         let view = View::new(&self.values, self.shape).unwrap().slice_cols(..self.shape[1] - 1);
-        Factor { view: view.unwrap().erase(), transposed: self.transposed }
+        MatmulOperand { view: view.unwrap().erase(), transposed: self.transposed }
     }
 }
 
@@ -62,22 +62,28 @@ impl Case {
         let mut expected = out.wide.clone();
         for Group { expert, rows } in &groups {
             for (row, col) in rows.clone().flat_map(|row| (0..n).map(move |col| (row, col))) {
-                let add = |sum: f32, term| {
-                    let (a, b) = (a.at(row, term), b[*expert].at(term, col));
+                let add = |sum: f32, k_index| {
+                    let (a, b) = (a.at(row, k_index), b[*expert].at(k_index, col));
                     if fused { a.mul_add(b, sum) } else { a * b + sum }
                 };
-                let runs = (0..k).step_by(DEPTH).map(|at| (at..k.min(at + DEPTH)).fold(0.0, add));
+                let partials = (0..k).step_by(KC).map(|at| (at..k.min(at + KC)).fold(0.0, add));
                 let start = if accumulate == Accumulate::Yes { out.at(row, col) } else { 0.0 };
-                expected[row * (n + 1) + col] = runs.fold(start, |sum, run| sum + run);
+                expected[row * (n + 1) + col] = partials.fold(start, |sum, partial| sum + partial);
             }
         }
 
         let view = ViewMut::new(&mut out.values, out.shape).unwrap().slice_cols(..n).unwrap();
-        let b = &|expert: usize| Ok(b[expert].factor());
+        let b = &|expert: usize| Ok(b[expert].operand());
         let affine = Default::default();
-        let products =
-            Products { groups: &groups, a: a.factor(), b, out: view.erase(), accumulate, affine };
-        products.run(&Context::cpu(), ["matmul", "a", "b", "out"]).unwrap();
+        let problem = GroupedGemm {
+            groups: &groups,
+            a: a.operand(),
+            b,
+            out: view.erase(),
+            accumulate,
+            affine,
+        };
+        problem.run(&Context::cpu(), ["matmul", "a", "b", "out"]).unwrap();
         assert_same_bits(&out.values, &converted::<f32, Out>(&expected));
     }
 }

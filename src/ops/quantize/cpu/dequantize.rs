@@ -3,10 +3,10 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::panel::product;
+use super::panel::scaled_pack;
 use super::scales::with_width;
 use super::{Scales, live_rows};
-use crate::device::cpu::{self, Code, Format, Pack, RUN, Sink, on_avx2, with_fp8};
+use crate::device::cpu::{self, Code, Format, Pack, QUANT_BLOCK, Sink, on_avx2, with_fp8};
 use crate::ops::Plan;
 use crate::tensor::with_float;
 use crate::{Dyn, QuantizedView, Result, ViewMut};
@@ -36,7 +36,7 @@ pub(super) fn fits_bf16(x: &QuantizedView<'_, Dyn>, [rows, cols]: [Range<usize>;
         .all(|j| is.clone().all(|i| fits(scales.get(i, j))))
 }
 
-/// Dequantises a part whose columns begin on a multiple of 128, each row padded to whole runs.
+/// Dequantises a part whose columns begin on a multiple of 128, each row padded to whole segments.
 /// What lies `ahead` bytes after its codes is prefetched.
 pub(super) fn rescale<Out: Format>(
     x: &QuantizedView<'_, Dyn>,
@@ -58,26 +58,28 @@ fn rescale_rows<S: Simd, Q: Code, Out: Format, const WIDTH: usize>(
     mut out: Sink<'_, Out>,
 ) {
     let (all_scales, row_shift) = (Scales::of(x), x.scheme.block().shape()[0].ilog2());
-    let (mut spare, mut spare_scales) = (MaybeUninit::uninit(), [0.0; RUN]);
+    let (mut spare, mut spare_scales) = (MaybeUninit::uninit(), [0.0; QUANT_BLOCK]);
     for row in rows {
-        let parts = x.codes.row::<Q>(row)[cols.clone()].chunks(RUN * WIDTH);
-        for (j, codes) in (cols.start / WIDTH..).step_by(RUN).zip(parts) {
+        let parts = x.codes.row::<Q>(row)[cols.clone()].chunks(QUANT_BLOCK * WIDTH);
+        for (j, codes) in (cols.start / WIDTH..).step_by(QUANT_BLOCK).zip(parts) {
             let js = j..j + codes.len().div_ceil(WIDTH);
-            let scales = all_scales.run(row >> row_shift, js, &mut spare_scales);
-            for (codes, scales) in codes.chunks(RUN).zip(scales.chunks_exact(RUN / WIDTH)) {
-                cpu::prefetch_ahead(codes, RUN, ahead);
-                let codes = cpu::padded::<Q, RUN>(codes, &mut spare);
+            let scales = all_scales.segment(row >> row_shift, js, &mut spare_scales);
+            for (codes, scales) in
+                codes.chunks(QUANT_BLOCK).zip(scales.chunks_exact(QUANT_BLOCK / WIDTH))
+            {
+                cpu::prefetch_ahead(codes, QUANT_BLOCK, ahead);
+                let codes = cpu::padded::<Q, QUANT_BLOCK>(codes, &mut spare);
                 if Out::IS_BF16 && WIDTH == 32 && cpu::push_unshifted(simd, codes, scales, &mut out)
                 {
                     continue;
                 }
                 on_avx2!(simd, avx2 => {
-                    if Out::IS_BF16 && WIDTH == RUN && avx2.push_rescaled(codes, scales[0], &mut out) {
+                    if Out::IS_BF16 && WIDTH == QUANT_BLOCK && avx2.push_rescaled(codes, scales[0], &mut out) {
                         continue;
                     }
                 });
-                for first in (0..RUN).step_by(Pack::<S>::LEN) {
-                    out.push(product::<S, Q, WIDTH>(simd, codes, scales, first));
+                for first in (0..QUANT_BLOCK).step_by(Pack::<S>::LEN) {
+                    out.push(scaled_pack::<S, Q, WIDTH>(simd, codes, scales, first));
                 }
             }
         }
@@ -90,20 +92,20 @@ mod tests {
     use crate::device::cpu::testing::{assert_same_bits, at_each_level, converted};
     use crate::{Block, Context, F8E4M3, F8E5M2, Fp8, Recipe, Scheme, View, bf16, ops};
 
-    /// A row for each scale, and in it a run for each code, whose other codes are normal.
+    /// A row for each scale, and in it a segment for each code, whose other codes are normal.
     fn check<Q: Code + Fp8>(block: Block) {
         let ordinary = [1.0, 0.5, 0.3, 1.996, 1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0, 77.7];
         let edges = [1e-30, 9.9e29, 2f32.powi(-99), 2f32.powi(99), 2f32.powi(-120), 2f32.powi(125)];
         let others = [0.0, -2.0, 1e-37, 1e-40, 1e37, f32::INFINITY, f32::NAN];
         let firsts = [&ordinary[..], &edges, &others].concat();
-        let (shape @ [rows, cols], width) = ([firsts.len(), 256 * RUN], block.shape()[1]);
-        let code = |i: usize| match (i % cols / RUN, i % RUN) {
-            (run, place) if place == run % RUN => run as u8,
+        let (shape @ [rows, cols], width) = ([firsts.len(), 256 * QUANT_BLOCK], block.shape()[1]);
+        let code = |i: usize| match (i % cols / QUANT_BLOCK, i % QUANT_BLOCK) {
+            (segment, place) if place == segment % QUANT_BLOCK => segment as u8,
             (_, place) => (8 + place * 5 % 113 + place % 2 * 0x80) as u8,
         };
         let codes: Vec<Q> = bytemuck::cast_vec(Vec::from_iter((0..rows * cols).map(code)));
         let scale = |i: usize| {
-            firsts[i * width / cols] * if width < RUN { (1 << (i % 3)) as f32 } else { 1.0 }
+            firsts[i * width / cols] * if width < QUANT_BLOCK { (1 << (i % 3)) as f32 } else { 1.0 }
         };
         let scales = Vec::from_iter((0..rows * cols / width).map(scale));
         let values = converted::<Q, f32>(&codes).into_iter().enumerate();

@@ -1,24 +1,24 @@
-//! Quantising on the CPU, a [`panel`] at a time. The usual forms stream through [`bands`], and
-//! those that are transposed or need their values computed first go through [`squares`].
+//! Quantising on the CPU, a [`panel`] at a time. The usual forms stream through [`block_row`], and
+//! those that are transposed or need their values computed first go through [`block_tiles`].
 
-mod bands;
+mod amax;
+mod block_row;
+mod block_tiles;
 mod dequantize;
 mod panel;
-mod peaks;
 mod scales;
-mod squares;
 #[cfg(test)]
 mod tests;
 mod transpose;
 mod unzip;
 
-pub(in crate::ops) use bands::{Band, PANEL_COLS, for_each_band};
+pub(in crate::ops) use block_row::{BlockRow, PANEL_COLS, for_each_block_row};
+pub(in crate::ops) use block_tiles::{BlockTile, TileSource, quantize_block_tiles};
 pub(super) use dequantize::dequantize;
 pub(in crate::ops) use scales::{Scales, ScalesMut};
-pub(in crate::ops) use squares::{Source, Square, quantize_squares};
 pub(super) use unzip::quantize_unzip;
 
-use super::Forms;
+use super::QuantizeOutputs;
 use crate::device::Op;
 use crate::ops::Plan;
 use crate::{Dyn, Operand, Result};
@@ -31,28 +31,32 @@ pub(in crate::ops) fn live_rows(rows: usize, stop_at: Option<&Plan>) -> usize {
 pub(super) fn quantize(
     op: Op<'_>,
     members: &[Operand<'_, Dyn>],
-    mut forms: Forms<'_>,
+    mut outputs: QuantizeOutputs<'_>,
     stop_at: Option<&Plan>,
 ) -> Result<()> {
     members
         .iter()
         .enumerate()
-        .try_for_each(|(i, &x)| quantize_one(op, x, forms.member(i)?, stop_at))
+        .try_for_each(|(i, &x)| quantize_one(op, x, outputs.member(i)?, stop_at))
 }
 
 fn quantize_one(
     op: Op<'_>,
     x: Operand<'_, Dyn>,
-    forms: Forms<'_>,
+    outputs: QuantizeOutputs<'_>,
     stop_at: Option<&Plan>,
 ) -> Result<()> {
-    match (x.quantized(), x.data, forms) {
-        (Some(x), _, forms) => quantize_squares(op, Source::Quantized(x), forms, stop_at),
-        (None, x, Forms { straight: Some(out), transposed: None }) => {
-            let write = |band: &mut Band| band.quantize_rows(x, [band.first_row, band.rows().end]);
-            let source = (x.dtype(), x.region.row_bytes());
-            for_each_band(out, live_rows(x.rows(), stop_at), source, || write)
+    match (x.quantized(), x.data, outputs) {
+        (Some(x), _, outputs) => {
+            quantize_block_tiles(op, TileSource::Quantized(x), outputs, stop_at)
         }
-        (None, x, forms) => quantize_squares(op, Source::Plain(x), forms, stop_at),
+        (None, x, QuantizeOutputs { untransposed: Some(out), transposed: None }) => {
+            let write = |block_row: &mut BlockRow| {
+                block_row.quantize_rows(x, [block_row.first_row, block_row.rows().end])
+            };
+            let source = (x.dtype(), x.region.row_bytes());
+            for_each_block_row(out, live_rows(x.rows(), stop_at), source, || write)
+        }
+        (None, x, outputs) => quantize_block_tiles(op, TileSource::Plain(x), outputs, stop_at),
     }
 }

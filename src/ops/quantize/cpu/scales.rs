@@ -8,25 +8,25 @@ use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
 use crate::device::Place;
-use crate::device::cpu::{self, Format, Pack, RUN};
+use crate::device::cpu::{self, Format, Pack, QUANT_BLOCK};
 use crate::ops::dispatch::cpu::within;
 use crate::tensor::Region;
 use crate::{Dyn, QuantizedView, Recipe, ScaleLayout, View, ViewMut};
 
 /// What a recipe needs to know besides a block's largest magnitude.
 #[derive(Clone, Copy)]
-pub(super) struct Chooser {
+pub(super) struct ScaleRecipe {
     pub recipe: Recipe,
     pub largest_code: f32,
     /// Stands in for a multiplier that overflows.
     pub largest_source: f32,
 }
 
-impl Chooser {
+impl ScaleRecipe {
     /// Turns each largest magnitude into its multiplier, and gives its scale. The multiplier brings
     /// a finite block into the range of the codes. The loops have no branches, so they vectorise.
     #[inline(always)]
-    pub fn choose(self, amax_to_multiplier: &mut [f32], scales: &mut [f32]) {
+    pub fn compute_scales(self, amax_to_multiplier: &mut [f32], scales: &mut [f32]) {
         use Recipe::*;
         const EXPONENT: u32 = 0x7F80_0000;
         const LEAST_SCALE: f32 = f32::MIN_POSITIVE / 2.0;
@@ -160,7 +160,12 @@ impl<'a> Scales<'a> {
 
     /// At most 128 scales of block row `i`, followed by anything.
     #[inline(always)]
-    pub fn run<'b>(&self, i: usize, js: Range<usize>, spare: &'b mut [f32; RUN]) -> &'b [f32; RUN]
+    pub fn segment<'b>(
+        &self,
+        i: usize,
+        js: Range<usize>,
+        spare: &'b mut [f32; QUANT_BLOCK],
+    ) -> &'b [f32; QUANT_BLOCK]
     where
         'a: 'b,
     {
@@ -169,7 +174,7 @@ impl<'a> Scales<'a> {
         let pairs = js.clone().zip(&mut *spare);
         match self.layout {
             ScaleLayout::RowMajor => match self.view.row(i)[js.start..].first_chunk() {
-                Some(run) => return run,
+                Some(segment) => return segment,
                 None if js.len() == 1 => spare[0] = self.view.row(i)[js.start],
                 None => spare[..js.len()].copy_from_slice(&self.view.row(i)[js]),
             },
@@ -211,7 +216,8 @@ impl<'a> ScalesMut<'a> {
             });
             let scales = &scales[number * line_step..][..=(line.len() - 1) * step];
             for place in 0..line.len() {
-                // SAFETY: the line's scales are a word apart, and its first and last have an address.
+                // SAFETY: the line's scales are a word apart, and its first and last have an
+                // address.
                 unsafe { self.store(start.add(4 * place), scales[place * step]) };
             }
         }
@@ -221,17 +227,18 @@ impl<'a> ScalesMut<'a> {
     pub fn gather(&self, from: Scales<'_>, [all_tokens, blocks]: [usize; 2], tokens: &[i32]) {
         // So many rows make whole cache lines in any layout, and stay in the L1 cache.
         const ROWS: usize = 32;
-        let scratch = || ([0.0; RUN], vec![[0.0; RUN]; ROWS]);
+        let scratch = || ([0.0; QUANT_BLOCK], vec![[0.0; QUANT_BLOCK]; ROWS]);
         let tasks =
             cpu::ranges(tokens.len(), ROWS).with_min_len(cpu::task_rows(16 * ROWS * blocks));
         tasks.for_each_init(scratch, |(spare, stage), rows| {
-            for js in (0..blocks).step_by(RUN).map(|j| j..blocks.min(j + RUN)) {
+            for js in (0..blocks).step_by(QUANT_BLOCK).map(|j| j..blocks.min(j + QUANT_BLOCK)) {
                 for (&token, stage) in tokens[rows.clone()].iter().zip(&mut *stage) {
-                    let scales = within(token, all_tokens)
-                        .map_or(&[0.0; RUN], |token| from.run(token, js.clone(), spare));
+                    let scales = within(token, all_tokens).map_or(&[0.0; QUANT_BLOCK], |token| {
+                        from.segment(token, js.clone(), spare)
+                    });
                     stage[..js.len()].copy_from_slice(&scales[..js.len()]);
                 }
-                self.set_all([rows.clone(), js], stage.as_flattened(), [RUN, 1]);
+                self.set_all([rows.clone(), js], stage.as_flattened(), [QUANT_BLOCK, 1]);
             }
         });
     }

@@ -4,21 +4,21 @@ use crate::device::cpu::testing::{assert_same_bits, at_each_level, converted, va
 use crate::ops::{self, QuantizeOptions};
 use crate::{Block, Context, F8E4M3, Matrix, Operand, Quantized, Recipe, Scheme, View, bf16};
 
-type Form = Quantized<F8E4M3>;
+type E4m3Matrix = Quantized<F8E4M3>;
 
 fn quantized<'a, X: crate::Element>(
     x: impl Into<Operand<'a, X>>,
     shape: [usize; 2],
     scheme: Scheme,
     options: QuantizeOptions<'_>,
-) -> Form {
-    let mut out = Form::zeros(&Context::cpu(), shape, scheme).unwrap();
+) -> E4m3Matrix {
+    let mut out = E4m3Matrix::zeros(&Context::cpu(), shape, scheme).unwrap();
     ops::quantize(&Context::cpu(), x, &mut out, options).unwrap();
     out
 }
 
 /// Both forms of `x`, the second from a transposed copy.
-fn plain(x: &[f32], [rows, cols]: [usize; 2], scheme: Scheme) -> [Form; 2] {
+fn plain(x: &[f32], [rows, cols]: [usize; 2], scheme: Scheme) -> [E4m3Matrix; 2] {
     let flipped = Vec::from_iter((0..x.len()).map(|i| x[i % rows * cols + i / rows]));
     [(x, [rows, cols]), (&flipped, [cols, rows])].map(|(x, shape)| {
         quantized(View::new(x, shape).unwrap(), shape, scheme, Default::default())
@@ -26,11 +26,11 @@ fn plain(x: &[f32], [rows, cols]: [usize; 2], scheme: Scheme) -> [Form; 2] {
 }
 
 #[track_caller]
-fn assert_same(found: &Form, expected: &Form) {
+fn assert_same(found: &E4m3Matrix, expected: &E4m3Matrix) {
     let (ctx, both) = (&Context::cpu(), [found.view(), expected.view()]);
-    let scales = both.map(|form| form.scales::<f32>().unwrap().to_vec(ctx).unwrap());
+    let scales = both.map(|matrix| matrix.scales::<f32>().unwrap().to_vec(ctx).unwrap());
     assert_same_bits(&scales[0], &scales[1]);
-    let codes = both.map(|form| form.codes().to_vec(ctx).unwrap());
+    let codes = both.map(|matrix| matrix.codes().to_vec(ctx).unwrap());
     assert_same_bits(&codes[0], &codes[1]);
 }
 
@@ -47,19 +47,19 @@ fn input([rows, cols]: [usize; 2]) -> Vec<bf16> {
 
 #[test]
 fn every_form_of_bf16_at_each_level() {
-    // More than a batch of squares each way, and ragged.
+    // More than a batch of block tiles each way, and ragged.
     let (ctx, shape @ [rows, cols]) = (Context::cpu(), [643, 651]);
     let narrow = input(shape);
     let (x, wide) = (View::new(&narrow, shape).unwrap(), converted(&narrow));
     for block in [Block::B1x128, Block::B1x32, Block::B128x1, Block::B32x1, Block::B128x128] {
         let scheme = Scheme::new(block, Recipe::DeepSeekPow2);
-        let [straight, transposed] = plain(&wide, shape, scheme);
+        let [untransposed, transposed] = plain(&wide, shape, scheme);
         at_each_level(|| {
-            assert_same(&quantized(x, shape, scheme, Default::default()), &straight);
+            assert_same(&quantized(x, shape, scheme, Default::default()), &untransposed);
             let [mut first, mut second] =
-                [shape, [cols, rows]].map(|shape| Form::zeros(&ctx, shape, scheme).unwrap());
+                [shape, [cols, rows]].map(|shape| E4m3Matrix::zeros(&ctx, shape, scheme).unwrap());
             ops::quantize_both(&ctx, x, &mut first, &mut second, Default::default()).unwrap();
-            assert_same(&first, &straight);
+            assert_same(&first, &untransposed);
             assert_same(&second, &transposed);
         });
     }
@@ -87,7 +87,7 @@ fn large_transposed_codes_are_streamed_whole() {
         (Context::cpu(), Scheme::new(Block::B1x128, Recipe::Mx), [384, 3900]);
     let (part, repeats) = (input([rows, cols]), 12);
     let [_, expected] = plain(&converted(&part), [rows, cols], scheme);
-    // Half a square more, to end on a single cache line.
+    // Half a block tile more, to end on a single cache line.
     let all = rows * repeats + 64;
     let x = Vec::from_iter(part.iter().copied().cycle().take(all * cols));
     let options = QuantizeOptions::default().transposed();

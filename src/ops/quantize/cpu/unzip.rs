@@ -2,10 +2,10 @@
 
 use rayon::prelude::*;
 
-use super::panel::{Quantizer, Target};
-use super::{Band, Scales, ScalesMut, for_each_band};
+use super::panel::{QuantizeSpec, Quantizer};
+use super::{BlockRow, Scales, ScalesMut, for_each_block_row};
 use crate::device::Op;
-use crate::device::cpu::{self, Floats, SharedRows, Sink, Stores};
+use crate::device::cpu::{self, AlignedFloats, SharedRows, Sink, Stores};
 use crate::ops::Plan;
 use crate::ops::dispatch::cpu::{clear_padding, within};
 use crate::ops::plan::{PlanRows, Selection};
@@ -31,14 +31,14 @@ pub(in crate::ops::quantize) fn quantize_unzip(
 /// Goes through `out` and quantises each row's token.
 fn gather(x: View<'_, Dyn>, tokens: &[i32], out: QuantizedViewMut<'_, Dyn>) -> Result<()> {
     let token = |row: usize| within(*tokens.get(row)?, x.rows());
-    let write = |band: &mut Band| {
-        let Some(first) = token(band.first_row) else {
-            band.zero();
+    let write = |block_row: &mut BlockRow| {
+        let Some(first) = token(block_row.first_row) else {
+            block_row.zero();
             return Ok(());
         };
-        band.quantize_rows(x, [first, token(band.first_row + 1).unwrap_or(first)])
+        block_row.quantize_rows(x, [first, token(block_row.first_row + 1).unwrap_or(first)])
     };
-    for_each_band(out, tokens.len(), (x.dtype(), x.region.row_bytes()), || write)
+    for_each_block_row(out, tokens.len(), (x.dtype(), x.region.row_bytes()), || write)
 }
 
 /// Goes through `x`, quantises each token into the cache, and copies it to its rows from there. The
@@ -55,14 +55,18 @@ fn scatter(
         return Ok(());
     }
     let ([rows, cols], block_cols) = (codes.shape(), scheme.block().shape()[1]);
-    let target =
-        Target { codes: codes.dtype(), block_cols, recipe: scheme.recipe(), source: x.dtype() };
+    let spec = QuantizeSpec {
+        codes: codes.dtype(),
+        block_cols,
+        recipe: scheme.recipe(),
+        source: x.dtype(),
+    };
     let (stores, blocks) = (Stores::for_output(codes.view()), cols.div_ceil(block_cols));
     let (slot_row, mut token_scales) =
         (plan.slot_row(), Matrix::<f32>::scratch(op.context(), [x.rows(), blocks])?);
 
     let shared = SharedRows::new(codes.view_mut());
-    let scratch = || (Box::new(Quantizer::new(target)), Floats::new(cols.div_ceil(4)));
+    let scratch = || (Box::new(Quantizer::new(spec)), AlignedFloats::new(cols.div_ceil(4)));
     let task_rows = cpu::task_rows(x.region.row_bytes() + plan.topk() * cols);
     let tasks = cpu::row_blocks(token_scales.view_mut(), task_rows);
     tasks.try_for_each_init(scratch, |(quantizer, stage), (tokens, scales)| {
@@ -75,7 +79,7 @@ fn scatter(
                 continue;
             }
             let codes = &mut [Sink::new(stage)];
-            Band { first_row: token, cols, codes, scales, quantizer }
+            BlockRow { first_row: token, cols, codes, scales, quantizer }
                 .quantize_rows(x, [token, token + 1])?;
             for row in targets {
                 // SAFETY: a plan gives each slot a row of its own, and each slot is visited once.

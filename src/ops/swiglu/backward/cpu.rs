@@ -1,17 +1,23 @@
 use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
-use super::{Matrices, Weighting};
+use super::{SwigluBwdOperands, SwigluBwdWeighting};
 use crate::ViewMut;
-use crate::device::cpu::{self, Format, Order, Pack, RowSum, SharedRows, Sink, Stores, lanewise};
+use crate::device::cpu::{
+    self, Format, LaneOrder, Pack, RowSum, SharedRows, Sink, Stores, lanewise,
+};
 use crate::ops::Plan;
 use crate::ops::quantize::cpu::live_rows;
-use crate::ops::swiglu::cpu::{STRETCH, Sigmoids, clamp_up};
+use crate::ops::swiglu::cpu::{SIGMOID_CHUNK, Sigmoids, clamp_up};
 use crate::tensor::with_float;
 
 const Y_REPLACES_DY: &str = "in place, `y` is the buffer of `dy`";
 
-pub(super) fn swiglu_bwd(matrices: Matrices<'_>, weighting: Weighting<'_>, stop_at: Option<&Plan>) {
+pub(super) fn swiglu_bwd(
+    matrices: SwigluBwdOperands<'_>,
+    weighting: SwigluBwdWeighting<'_>,
+    stop_at: Option<&Plan>,
+) {
     let rows = live_rows(matrices.dx[0].rows(), stop_at);
     with_float!(matrices.dx[0].dtype(), T => match weighting.limit.is_finite() {
         true => by_row::<T, true>(matrices, weighting, rows),
@@ -20,8 +26,8 @@ pub(super) fn swiglu_bwd(matrices: Matrices<'_>, weighting: Weighting<'_>, stop_
 }
 
 fn by_row<T: Format, const CLAMPS: bool>(
-    Matrices { inputs, dx, y }: Matrices<'_>,
-    Weighting { weights, dweights, limit }: Weighting<'_>,
+    SwigluBwdOperands { inputs, dx, y }: SwigluBwdOperands<'_>,
+    SwigluBwdWeighting { weights, dweights, limit }: SwigluBwdWeighting<'_>,
     rows: usize,
 ) {
     let (stores, row_bytes) = (Stores::for_output(dx[0].view()), dx[0].region.row_bytes());
@@ -38,7 +44,7 @@ fn by_row<T: Format, const CLAMPS: bool>(
                 (dgate.take::<T>(row), dup.take(row), y.as_ref().map(|y| y.take(row)), dweight)
             };
             let weight = weights.map_or(1.0, |weights| weights.row(row)[0]);
-            let state = Row::<CLAMPS> { weight, limit, strides, dweight: RowSum::ZERO };
+            let state = RowGradient::<CLAMPS> { weight, limit, strides, dweight: RowSum::ZERO };
             let total = match inputs {
                 Some(inputs) => {
                     let inputs = inputs.map(|input| input.row(row));
@@ -59,7 +65,7 @@ fn by_row<T: Format, const CLAMPS: bool>(
 }
 
 /// The work on one row. Either way of doing it returns the gradient of the weight.
-struct Row<const CLAMPS: bool> {
+struct RowGradient<const CLAMPS: bool> {
     weight: f32,
     limit: f32,
     /// The bytes to the next row of each input, which is fetched meanwhile.
@@ -67,7 +73,7 @@ struct Row<const CLAMPS: bool> {
     dweight: RowSum,
 }
 
-impl<const CLAMPS: bool> Row<CLAMPS> {
+impl<const CLAMPS: bool> RowGradient<CLAMPS> {
     #[inline(always)]
     fn apart<S: Simd, T: Format>(
         mut self,
@@ -76,7 +82,7 @@ impl<const CLAMPS: bool> Row<CLAMPS> {
         [mut dgate, mut dup]: [Sink<'_, T>; 2],
         mut y: Option<Sink<'_, T>>,
     ) -> f32 {
-        let (order, len) = (Order::best_for::<T>(simd), Pack::<S>::LEN);
+        let (order, len) = (LaneOrder::best_for::<T>(simd), Pack::<S>::LEN);
         let mut sigmoids = Sigmoids::new(simd);
         let (up, dy) = (&up[..gate.len()], &dy[..gate.len()]);
         for col in (0..gate.len()).step_by(len) {
@@ -94,7 +100,7 @@ impl<const CLAMPS: bool> Row<CLAMPS> {
     /// The lines were just read, so ordinary stores cost no traffic that streaming would save.
     #[inline(always)]
     fn in_place<S: Simd, T: Format>(mut self, simd: S, [gate, up, dy]: [&mut [T]; 3]) -> f32 {
-        let (order, len) = (Order::best_for::<T>(simd), Pack::<S>::LEN);
+        let (order, len) = (LaneOrder::best_for::<T>(simd), Pack::<S>::LEN);
         let mut sigmoids = Sigmoids::new(simd);
         let (up, dy) = (&mut up[..gate.len()], &mut dy[..gate.len()]);
         for col in (0..gate.len()).step_by(len) {
@@ -118,8 +124,8 @@ impl<const CLAMPS: bool> Row<CLAMPS> {
         inputs: [&[T]; 3],
     ) -> [Pack<S>; 3] {
         let Self { weight, limit, strides, .. } = *self;
-        let ([gate, up, dy], order) = (inputs, Order::best_for::<T>(simd));
-        if col.is_multiple_of(STRETCH) {
+        let ([gate, up, dy], order) = (inputs, LaneOrder::best_for::<T>(simd));
+        if col.is_multiple_of(SIGMOID_CHUNK) {
             sigmoids.prepare(gate, CLAMPS.then_some(limit));
         }
         for (input, stride) in inputs.into_iter().zip(strides) {

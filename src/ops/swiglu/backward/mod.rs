@@ -19,7 +19,8 @@ pub struct SwigluGrads<'a, T> {
 }
 
 impl<'a, T> SwigluGrads<'a, T> {
-    /// Only the gradients of the gate and of up: side by side or apart, however the input holds them.
+    /// Only the gradients of the gate and of up: side by side or apart, however the input holds
+    /// them.
     pub fn new(dx: impl Into<GateUpMut<'a, T>>) -> Self {
         Self { dx: dx.into(), dweights: None, y: None }
     }
@@ -30,7 +31,7 @@ impl<'a, T> SwigluGrads<'a, T> {
         self
     }
 
-    /// Also the forward result, `[M, I]`, which the gradient of the next product's weights needs.
+    /// Also the forward result, `[M, I]`, which the gradient of the next GEMM's weights needs.
     pub fn y(mut self, y: impl Into<ViewMut<'a, T>>) -> Self {
         self.y = Some(y.into());
         self
@@ -38,7 +39,7 @@ impl<'a, T> SwigluGrads<'a, T> {
 }
 
 /// The checked `[M, I]` operands.
-struct Matrices<'a> {
+struct SwigluBwdOperands<'a> {
     /// The gate, up and `dy`. Without them, each is read from the output that replaces it.
     inputs: Option<[View<'a, Dyn>; 3]>,
     dx: [ViewMut<'a, Dyn>; 2],
@@ -47,7 +48,7 @@ struct Matrices<'a> {
 }
 
 /// The other checked operands.
-struct Weighting<'a> {
+struct SwigluBwdWeighting<'a> {
     weights: Option<View<'a, f32>>,
     dweights: Option<ViewMut<'a, f32>>,
     limit: f32,
@@ -99,7 +100,7 @@ pub fn swiglu_bwd<'a, 'b, T: Float>(
     if let Some(y) = &y {
         op.expect("y", y.view(), shape)?;
     }
-    run(op, Matrices { inputs: Some([gate, up, dy]), dx, y }, grads.dweights, options)
+    run(op, SwigluBwdOperands { inputs: Some([gate, up, dy]), dx, y }, grads.dweights, options)
 }
 
 /// [`swiglu_bwd`] without a second set of buffers, and with the same bits: `x` is overwritten with
@@ -115,12 +116,12 @@ pub fn swiglu_bwd_in_place<'a, 'b, T: Float>(
     let op = ctx.op("swiglu_bwd_in_place")?;
     let x = x.into().split(op, "x")?;
     op.expect("dy", dy.view(), x[0].shape())?;
-    run(op, Matrices { inputs: None, dx: x, y: Some(dy) }, dweights, options)
+    run(op, SwigluBwdOperands { inputs: None, dx: x, y: Some(dy) }, dweights, options)
 }
 
 fn run(
     op: Op<'_>,
-    matrices: Matrices<'_>,
+    matrices: SwigluBwdOperands<'_>,
     dweights: Option<ViewMut<'_, f32>>,
     options: SwigluOptions<'_>,
 ) -> Result<()> {
@@ -135,7 +136,7 @@ fn run(
     }
     let row_limit = Plan::row_limit(stop_at, op)?;
 
-    let weighting = Weighting { weights, dweights, limit: options.limit(op)? };
+    let weighting = SwigluBwdWeighting { weights, dweights, limit: options.limit(op)? };
     op.run(
         || Ok(bytes),
         |backend| match backend {

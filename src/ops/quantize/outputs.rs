@@ -7,48 +7,53 @@ use crate::tensor::Arrangement;
 use crate::{Dyn, QuantizedViewMut, Result, Scheme};
 
 /// The quantised forms to be made of one input. There is at least one, and both have one type.
-pub(in crate::ops) struct Forms<'a> {
-    pub straight: Option<QuantizedViewMut<'a, Dyn>>,
+pub(in crate::ops) struct QuantizeOutputs<'a> {
+    pub untransposed: Option<QuantizedViewMut<'a, Dyn>>,
     pub transposed: Option<QuantizedViewMut<'a, Dyn>>,
 }
 
-impl<'a> Forms<'a> {
+impl<'a> QuantizeOutputs<'a> {
     pub fn one(out: QuantizedViewMut<'a, Dyn>, transposed: bool) -> Self {
         if transposed {
-            Self { straight: None, transposed: Some(out) }
+            Self { untransposed: None, transposed: Some(out) }
         } else {
-            Self { straight: Some(out), transposed: None }
+            Self { untransposed: Some(out), transposed: None }
         }
     }
 
     /// The forms that there are, each with whether it is the transposed one.
     pub fn iter(&self) -> impl Iterator<Item = (&QuantizedViewMut<'a, Dyn>, bool)> {
-        let forms = [(&self.straight, false), (&self.transposed, true)];
-        forms.into_iter().filter_map(|(form, transposed)| Some((form.as_ref()?, transposed)))
+        let outputs = [(&self.untransposed, false), (&self.transposed, true)];
+        outputs.into_iter().filter_map(|(output, transposed)| Some((output.as_ref()?, transposed)))
     }
 
     pub fn bytes(&self) -> usize {
-        self.iter().map(|(form, _)| form.view().bytes()).sum()
+        self.iter().map(|(output, _)| output.view().bytes()).sum()
     }
 
     pub fn is_grouped(&self) -> bool {
-        self.iter().any(|(form, _)| form.scheme.arrangement == Arrangement::Groups)
+        self.iter().any(|(output, _)| output.scheme.arrangement == Arrangement::Groups)
     }
 
     /// The one form, if it is a single matrix, as it is, in blocks along its rows.
     pub fn in_row_blocks(&mut self) -> Option<QuantizedViewMut<'_, Dyn>> {
-        let form = self.straight.as_mut().filter(|_| self.transposed.is_none())?;
-        (form.scheme.block().shape()[0] == 1 && form.scheme.members() == 1).then(|| form.view_mut())
+        let output = self.untransposed.as_mut().filter(|_| self.transposed.is_none())?;
+        (output.scheme.block().shape()[0] == 1 && output.scheme.members() == 1)
+            .then(|| output.view_mut())
     }
 
     /// The forms of one matrix of a stack.
-    pub fn member(&mut self, index: usize) -> Result<Forms<'_>> {
-        let [straight, transposed] = [&mut self.straight, &mut self.transposed].map(|form| {
-            let form = form.as_mut().map(QuantizedViewMut::view_mut);
-            form.map(|form| if form.scheme.members() == 1 { Ok(form) } else { form.member(index) })
-                .transpose()
-        });
-        Ok(Forms { straight: straight?, transposed: transposed? })
+    pub fn member(&mut self, index: usize) -> Result<QuantizeOutputs<'_>> {
+        let [untransposed, transposed] =
+            [&mut self.untransposed, &mut self.transposed].map(|output| {
+                let output = output.as_mut().map(QuantizedViewMut::view_mut);
+                output
+                    .map(|output| {
+                        if output.scheme.members() == 1 { Ok(output) } else { output.member(index) }
+                    })
+                    .transpose()
+            });
+        Ok(QuantizeOutputs { untransposed: untransposed?, transposed: transposed? })
     }
 
     /// Checks the forms against an input of `count` matrices of `shape`. Then zeroes the padding of
@@ -64,19 +69,20 @@ impl<'a> Forms<'a> {
         Plan::row_limit(stop_at, op)?;
         ensure!(stop_at.is_none() || count == 1, "{op}: a stack cannot stop at a plan");
         let stored = |transposed: bool| if transposed { [shape[1], shape[0]] } else { shape };
-        for (form, transposed) in self.iter() {
-            let name = if transposed && self.straight.is_some() { "out_transposed" } else { "out" };
-            let ([rows, cols], members) = (stored(transposed), form.scheme.members());
+        for (output, transposed) in self.iter() {
+            let name =
+                if transposed && self.untransposed.is_some() { "out_transposed" } else { "out" };
+            let ([rows, cols], members) = (stored(transposed), output.scheme.members());
             ensure!(
                 members == count,
                 "{op}: there are {count} matrices, but `{name}` is a stack of {members}"
             );
             let cols = match count {
-                0 => form.codes.cols(),
+                0 => output.codes.cols(),
                 _ => cols.next_multiple_of(if pad_to_8 { 8 } else { 1 }),
             };
-            op.expect(name, form.codes.view(), [rows.saturating_mul(count), cols])?;
-            if form.scheme.arrangement == Arrangement::Groups {
+            op.expect(name, output.codes.view(), [rows.saturating_mul(count), cols])?;
+            if output.scheme.arrangement == Arrangement::Groups {
                 ensure!(
                     transposed && !pad_to_8,
                     "{op}: `{name}` is grouped, so it must be transposed and not padded"
@@ -94,16 +100,16 @@ impl<'a> Forms<'a> {
             }
         }
 
-        let clear = |form: Option<QuantizedViewMut<'a, Dyn>>, transposed: bool| -> Result<_> {
-            let Some(mut form) = form else { return Ok(None) };
-            let cols = stored(transposed)[1].min(form.codes.cols());
-            form.clear_unused_scales(op.context(), cols)?;
-            let (codes, padding) = form.codes.split_cols(cols)?;
+        let clear = |output: Option<QuantizedViewMut<'a, Dyn>>, transposed: bool| -> Result<_> {
+            let Some(mut output) = output else { return Ok(None) };
+            let cols = stored(transposed)[1].min(output.codes.cols());
+            output.clear_unused_scales(op.context(), cols)?;
+            let (codes, padding) = output.codes.split_cols(cols)?;
             op.context().fill(padding, 0)?;
-            Ok(Some(QuantizedViewMut { codes, ..form }))
+            Ok(Some(QuantizedViewMut { codes, ..output }))
         };
         Ok(Self {
-            straight: clear(self.straight, false)?,
+            untransposed: clear(self.untransposed, false)?,
             transposed: clear(self.transposed, true)?,
         })
     }

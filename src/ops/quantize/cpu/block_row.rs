@@ -1,20 +1,20 @@
-//! A form that is not transposed is made a *band* at a time: the rows that share scales, from left to
-//! right.
+//! A form that is not transposed is made one row of blocks at a time: the rows that share scales,
+//! from left to right.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::ScalesMut;
-use super::panel::{MAX_BLOCKS, Panel, Quantizer, Target};
-use crate::device::cpu::{self, RUN, Sink, Stores};
+use super::panel::{MAX_BLOCKS, Panel, QuantizeSpec, Quantizer};
+use crate::device::cpu::{self, QUANT_BLOCK, Sink, Stores};
 use crate::{DType, Dyn, QuantizedViewMut, Result, View};
 
 /// The most columns in a panel.
-pub(in crate::ops) const PANEL_COLS: usize = 16 * RUN;
+pub(in crate::ops) const PANEL_COLS: usize = 16 * QUANT_BLOCK;
 
 /// The output for the rows that share scales.
-pub(in crate::ops) struct Band<'a, 'b> {
+pub(in crate::ops) struct BlockRow<'a, 'b> {
     pub first_row: usize,
     pub(super) cols: usize,
     pub(super) codes: &'a mut [Sink<'b, u8>],
@@ -22,10 +22,10 @@ pub(in crate::ops) struct Band<'a, 'b> {
     pub(super) quantizer: &'a mut Quantizer,
 }
 
-/// Has a function produce each band of the first `rows` rows from values of type `source`, in
-/// parallel. It reads `read_bytes` for one row. Each task gets its own from `new_task`, so it can own
-/// scratch memory.
-pub(in crate::ops) fn for_each_band<Write: FnMut(&mut Band) -> Result<()>>(
+/// Has a function produce each block row of the first `rows` rows from values of type `source`, in
+/// parallel. It reads `read_bytes` for one row. Each task gets its own from `new_task`, so it can
+/// own scratch memory.
+pub(in crate::ops) fn for_each_block_row<Write: FnMut(&mut BlockRow) -> Result<()>>(
     out: QuantizedViewMut<'_, Dyn>,
     rows: usize,
     (source, read_bytes): (DType, usize),
@@ -33,27 +33,28 @@ pub(in crate::ops) fn for_each_band<Write: FnMut(&mut Band) -> Result<()>>(
 ) -> Result<()> {
     let (codes, scheme) = (out.codes.slice_rows(..rows)?, out.scheme);
     let all_scales = &ScalesMut::new(out.scales, scheme.layout());
-    let [band_rows, block_cols] = scheme.block().shape();
-    let target = Target { codes: codes.dtype(), block_cols, recipe: scheme.recipe(), source };
+    let [block_rows, block_cols] = scheme.block().shape();
+    let spec = QuantizeSpec { codes: codes.dtype(), block_cols, recipe: scheme.recipe(), source };
     let (stores, cols) = (Stores::for_output(codes.view()), codes.cols());
-    let (bands, blocks) =
-        (cpu::task_rows(read_bytes + cols).div_ceil(band_rows), cols.div_ceil(block_cols));
-    let scratch = || (Box::new(Quantizer::new(target)), Vec::new(), new_task());
-    let tasks = cpu::row_blocks(codes, bands * band_rows);
+    let (blocks_down, blocks) =
+        (cpu::task_rows(read_bytes + cols).div_ceil(block_rows), cols.div_ceil(block_cols));
+    let scratch = || (Box::new(Quantizer::new(spec)), Vec::new(), new_task());
+    let tasks = cpu::row_blocks(codes, blocks_down * block_rows);
     tasks.try_for_each_init(scratch, |(quantizer, scales, write), (rows, codes)| {
-        let (writer, is) = (stores.writer(), rows.start / band_rows..rows.end.div_ceil(band_rows));
+        let (writer, is) =
+            (stores.writer(), rows.start / block_rows..rows.end.div_ceil(block_rows));
         let mut sinks: Vec<_> = cpu::rows_mut(codes).map(|row| writer.sink(row)).collect();
         scales.resize(is.len() * blocks, 0.0);
-        let outputs = sinks.chunks_mut(band_rows).zip(scales.chunks_mut(blocks));
-        for (first_row, (codes, scales)) in rows.step_by(band_rows).zip(outputs) {
-            write(&mut Band { first_row, cols, codes, scales, quantizer })?;
+        let block_row_outputs = sinks.chunks_mut(block_rows).zip(scales.chunks_mut(blocks));
+        for (first_row, (codes, scales)) in rows.step_by(block_rows).zip(block_row_outputs) {
+            write(&mut BlockRow { first_row, cols, codes, scales, quantizer })?;
         }
         all_scales.set_all([is, 0..blocks], scales, [blocks, 1]);
         Ok(())
     })
 }
 
-impl Band<'_, '_> {
+impl BlockRow<'_, '_> {
     pub fn rows(&self) -> Range<usize> {
         self.first_row..self.first_row + self.codes.len()
     }
@@ -78,7 +79,8 @@ impl Band<'_, '_> {
         out.copy_from_slice(&scales[..out.len()]);
     }
 
-    /// Writes the whole band from the rows of `x` that begin at `first`. Those at `next` follow.
+    /// Writes the whole block row from the rows of `x` that begin at `first`. Those at `next`
+    /// follow.
     pub(super) fn quantize_rows(
         &mut self,
         x: View<'_, Dyn>,
@@ -97,7 +99,7 @@ impl Band<'_, '_> {
         Ok(())
     }
 
-    /// Makes the band padding.
+    /// Makes the block row padding.
     pub(super) fn zero(&mut self) {
         self.codes.iter_mut().for_each(|sink| std::mem::replace(sink, Sink::new(&mut [])).zero());
         self.scales.fill(0.0);
@@ -117,10 +119,10 @@ mod tests {
         x[cols..].iter_mut().filter(|x| x.abs() > 8.0).for_each(|x| *x = 1.0);
         for block in [Block::B1x128, Block::B1x32, Block::B128x1, Block::B32x1, Block::B128x128] {
             let scheme = Scheme::new(block, Recipe::Paddle);
-            let [bands, blocks] = scheme.scale_shape(shape);
+            let [blocks_down, blocks] = scheme.scale_shape(shape);
             let block_of =
                 |i: usize| i / cols / block.shape()[0] * blocks + i % cols / block.shape()[1];
-            let mut amax = vec![0.0; bands * blocks];
+            let mut amax = vec![0.0; blocks_down * blocks];
             for (i, x) in x.iter().enumerate().filter(|(_, x)| !x.is_nan()) {
                 amax[block_of(i)] = x.abs().max(amax[block_of(i)]);
             }

@@ -1,5 +1,5 @@
-// Runs of 8 neighbouring columns: the unit in which a lane reads and writes a matrix whose type is
-// known at run time. With kAligned a run moves whole, and otherwise value by value.
+// Vectors of 8 neighbouring columns: the unit in which a lane reads and writes a matrix whose type
+// is known at vector time. With kAligned a vector moves whole, and otherwise value by value.
 #pragma once
 
 #include "../abi/gemm.h"
@@ -13,15 +13,15 @@ DEVICE float load_value(const MatrixArg& matrix, uint32_t type, int64_t row, int
   return values[0];
 }
 
-// A run as it was loaded. Decoding it apart lets several loads be in flight.
+// A vector as it was loaded. Decoding it apart lets several loads be in flight.
 template <bool kAligned>
-class LoadedRun {
+class LoadedVec {
  public:
   // Columns from the first `count` on are zeros.
   DEVICE void load(const MatrixArg& matrix, uint32_t type, int64_t row, int64_t col, int count) {
     if constexpr (!kAligned) {
 #pragma unroll
-      for (int i = 0; i < kRunCols; ++i) {
+      for (int i = 0; i < kVecCols; ++i) {
         if (i < count) words_[i] = __float_as_uint(load_value(matrix, type, row, col + i));
       }
     } else if (count <= 0) {
@@ -40,13 +40,13 @@ class LoadedRun {
   DEVICE void decode(uint32_t type, float* values) const {
     if (!kAligned || type == kF32) {
 #pragma unroll
-      for (int i = 0; i < kRunCols; ++i) f32::decode(words_[i], values + i);
+      for (int i = 0; i < kVecCols; ++i) f32::decode(words_[i], values + i);
     } else if (type == kBf16) {
 #pragma unroll
-      for (int i = 0; i < kRunCols / 2; ++i) bf16::decode(words_[i], values + 2 * i);
+      for (int i = 0; i < kVecCols / 2; ++i) bf16::decode(words_[i], values + 2 * i);
     } else {
 #pragma unroll
-      for (int i = 0; i < kRunCols / 4; ++i) e4m3::decode(words_[i], values + 4 * i);
+      for (int i = 0; i < kVecCols / 4; ++i) e4m3::decode(words_[i], values + 4 * i);
     }
   }
 
@@ -56,21 +56,21 @@ class LoadedRun {
     words[0] = pack.x, words[1] = pack.y, words[2] = pack.z, words[3] = pack.w;
   }
 
-  uint32_t words_[kRunCols] = {};
+  uint32_t words_[kVecCols] = {};
 };
 
-// Stores the first `count` values of a run as T.
+// Stores the first `count` values of a vector as T.
 template <class T, bool kAligned>
-DEVICE void store_run_as(const MatrixArg& matrix, int64_t row, int64_t col, int count,
+DEVICE void store_vec_as(const MatrixArg& matrix, int64_t row, int64_t col, int count,
                          const float* values) {
-  constexpr int kPerWord = 4 / kBytes<T>, kWords = kRunCols / kPerWord;
+  constexpr int kPerWord = 4 / kBytes<T>, kWords = kVecCols / kPerWord;
   uint32_t words[kWords];
 #pragma unroll
   for (int i = 0; i < kWords; ++i) words[i] = T::encode(values + i * kPerWord);
   typename T::Bits* const to = element<typename T::Bits>(matrix, row, col);
   if constexpr (!kAligned) {
 #pragma unroll
-    for (int i = 0; i < kRunCols; ++i) {
+    for (int i = 0; i < kVecCols; ++i) {
       if (i < count) to[i] = words[i / kPerWord] >> i % kPerWord * 8 * kBytes<T>;
     }
   } else if (count <= 0) {
@@ -88,11 +88,11 @@ DEVICE void store_run_as(const MatrixArg& matrix, int64_t row, int64_t col, int 
 
 // The same as f32 or bf16.
 template <bool kAligned>
-DEVICE void store_run(const MatrixArg& matrix, uint32_t type, int64_t row, int64_t col, int count,
+DEVICE void store_vec(const MatrixArg& matrix, uint32_t type, int64_t row, int64_t col, int count,
                       const float* values) {
   if (type == kBf16) {
-    store_run_as<bf16, kAligned>(matrix, row, col, count, values);
+    store_vec_as<bf16, kAligned>(matrix, row, col, count, values);
   } else {
-    store_run_as<f32, kAligned>(matrix, row, col, count, values);
+    store_vec_as<f32, kAligned>(matrix, row, col, count, values);
   }
 }

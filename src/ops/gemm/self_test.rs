@@ -1,4 +1,4 @@
-//! Known answers for the tensor-core kernels. A mistake that only hardware shows must be an error,
+//! The self-test of the tensor-core kernels. A mistake that only hardware shows must be an error,
 //! so before its first use on a GPU, each kernel has to agree with the CPU on a small GEMM.
 
 use super::{
@@ -22,19 +22,19 @@ const WIDTH: usize = 256;
 /// Fails unless this backend's kernels for operands of `dtype` give the right answers on this GPU.
 /// The first call for each waits for the device.
 pub(crate) fn prove_gemms(cuda: &Cuda, backend: GemmBackend, dtype: DType) -> Result<()> {
-    if cuda.is_on_trial {
+    if cuda.is_self_test {
         return Ok(());
     }
-    let mut proven = cuda.proven_gemms();
-    if proven.contains(&(backend, dtype)) {
+    let mut passed = cuda.tested_gemms();
+    if passed.contains(&(backend, dtype)) {
         return Ok(());
     }
     let subject = format!("trying the {backend:?} GEMM kernels for {dtype} before their first use");
     let found = cuda
-        .for_trial(backend)
-        .and_then(|trial| answers(&Context::on(Backend::Cuda(trial)), dtype))
+        .for_self_test(backend)
+        .and_then(|cuda| run_variants(&Context::on(Backend::Cuda(cuda)), dtype))
         .map_err(|error| error.about(&subject))?;
-    for (found, wanted) in found.iter().zip(answers(&Context::cpu(), dtype)?) {
+    for (found, wanted) in found.iter().zip(run_variants(&Context::cpu(), dtype)?) {
         let largest = wanted.values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
         let is_near = |(a, b): (&f32, &f32)| (a - b).abs() <= wanted.tolerance * largest;
         if !found.values.iter().zip(&wanted.values).all(is_near) {
@@ -46,25 +46,25 @@ pub(crate) fn prove_gemms(cuda: &Cuda, backend: GemmBackend, dtype: DType) -> Re
             return Err(Error::new(ErrorKind::Device, message).about(subject));
         }
     }
-    proven.insert((backend, dtype));
+    passed.insert((backend, dtype));
     Ok(())
 }
 
-struct Answer {
+struct TestOutput {
     name: &'static str,
     values: Vec<f32>,
-    /// Of the largest value: one step of the output's type. A misplaced term errs by far more.
+    /// Of the largest value: one step of the output's type. A misplaced product errs by far more.
     tolerance: f32,
 }
 
-/// A matrix as the kernels on trial take it.
+/// A matrix as the kernels under test take it.
 #[allow(clippy::large_enum_variant, reason = "three values on the stack, once for each GPU")]
-enum Input {
+enum TestOperand {
     Bf16(Matrix<bf16>),
     Fp8(Quantized<F8E4M3>),
 }
 
-impl Input {
+impl TestOperand {
     fn operand(&self) -> Operand<'_, Dyn> {
         match self {
             Self::Bf16(x) => Operand::from(x).erase(),
@@ -85,11 +85,11 @@ fn noise(ctx: &Context, [rows, cols]: [usize; 2]) -> Result<Matrix<bf16>> {
     Matrix::from_slice(ctx, &Vec::from_iter((0..rows * cols).map(value)), [rows, cols])
 }
 
-/// Runs every form of the kernels for operands of `dtype`.
-fn answers(ctx: &Context, dtype: DType) -> Result<Vec<Answer>> {
+/// Runs every variant of the kernels for operands of `dtype`.
+fn run_variants(ctx: &Context, dtype: DType) -> Result<Vec<TestOutput>> {
     let is_fp8 = dtype == DType::F8E4M3;
     // Five steps, so that a stage is used again.
-    let depth = 5 * 128 / dtype.size();
+    let k = 5 * 128 / dtype.size();
     let ids = (0..TOKENS).flat_map(|token| [0, if token % 13 == 0 { 1 } else { -1 }]);
     let ids = Vec::from_iter(ids);
     let rows = ids.iter().filter(|&&id| id >= 0).count();
@@ -101,25 +101,26 @@ fn answers(ctx: &Context, dtype: DType) -> Result<Vec<Answer>> {
     let input = |shape, scheme| {
         let values = noise(ctx, shape)?;
         if !is_fp8 {
-            return Ok(Input::Bf16(values));
+            return Ok(TestOperand::Bf16(values));
         }
         let mut codes = Quantized::scratch(ctx, shape, scheme)?;
-        ops::quantize(ctx, &values, &mut codes, Default::default()).map(|()| Input::Fp8(codes))
+        ops::quantize(ctx, &values, &mut codes, Default::default())
+            .map(|()| TestOperand::Fp8(codes))
     };
-    let squares = Scheme::new(Block::B128x128, Recipe::PaddlePow2).stacked(EXPERTS);
-    let by_token = input([TOKENS, depth], row_blocks)?;
-    let by_row = input([rows, depth], row_blocks)?;
-    let weights = input([EXPERTS * WIDTH, depth], squares)?;
+    let weight_blocks = Scheme::new(Block::B128x128, Recipe::PaddlePow2).stacked(EXPERTS);
+    let by_token = input([TOKENS, k], row_blocks)?;
+    let by_row = input([rows, k], row_blocks)?;
+    let weights = input([EXPERTS * WIDTH, k], weight_blocks)?;
     let weights = Weights::Stack(weights.operand());
-    let untransposed = noise(ctx, [EXPERTS * depth, WIDTH])?;
+    let untransposed = noise(ctx, [EXPERTS * k, WIDTH])?;
     let (dgrad_weights, dgrad_options): (_, fn(_) -> _) = match is_fp8 {
         true => (weights, DgradOptions::transposed_weights),
         false => (Weights::Stack(Operand::from(&untransposed).erase()), |options| options),
     };
 
-    let mut answers = Vec::new();
+    let mut outputs = Vec::new();
     let mut note =
-        |name, values: Vec<f32>, tolerance| answers.push(Answer { name, values, tolerance });
+        |name, values: Vec<f32>, tolerance| outputs.push(TestOutput { name, values, tolerance });
     let widened = |x: &Matrix<bf16>| -> Result<_> {
         Ok(Vec::from_iter(x.to_vec(ctx)?.into_iter().map(f32::from)))
     };
@@ -162,5 +163,5 @@ fn answers(ctx: &Context, dtype: DType) -> Result<Vec<Answer>> {
     let options = if is_fp8 { options.fp8() } else { options };
     grouped_gemm_wgrad(ctx, &dout, &x, groups, &mut dweights, options)?;
     note("wgrad", dweights.to_vec(ctx)?, BF16_STEP);
-    Ok(answers)
+    Ok(outputs)
 }

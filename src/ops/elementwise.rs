@@ -26,7 +26,7 @@ pub(super) fn body_and_tail<const N: usize>(matrices: [Region; N]) -> [[Region; 
 
 /// Disjoint parts of rows that together are the matrices, for an op that moves this many bytes for
 /// each element.
-pub(super) fn runs<const N: usize>(
+pub(super) fn par_chunks<const N: usize>(
     matrices: [Region; N],
     element_bytes: usize,
 ) -> impl ParallelIterator<Item = [Region; N]> {
@@ -34,8 +34,8 @@ pub(super) fn runs<const N: usize>(
     let [rows, cols] = matrices[0].shape();
     let most = cpu::task_rows(element_bytes).next_multiple_of(cpu::LINE_BYTES);
     let per_row = cols.div_ceil(most);
-    (0..rows * per_row).into_par_iter().with_min_len(most.div_ceil(cols.max(1))).map(move |run| {
-        let (row, start) = (run / per_row, run % per_row * most);
+    (0..rows * per_row).into_par_iter().with_min_len(most.div_ceil(cols.max(1))).map(move |chunk| {
+        let (row, start) = (chunk / per_row, chunk % per_row * most);
         let part = |m: Region| m.slice_rows(row..=row)?.slice_cols(start..cols.min(start + most));
         matrices.map(|m| part(m).expect("they have one shape"))
     })
