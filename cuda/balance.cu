@@ -37,9 +37,11 @@ KERNEL(update_bias, kBlockThreads, UpdateBiasParams) {
 #pragma unroll 8
   for (int e = lane_index(); e < p.experts; e += kWarpSize) {
     const int64_t count = load_index(p.counts, e, 0);
-    high += count >> 32, low += count & kLowHalf;
+    high += count >> 32;
+    low += count & kLowHalf;
   }
-  high = warp_sum(high), low = warp_sum(low);
+  high = warp_sum(high);
+  low = warp_sum(low);
 
   const int64_t expert = thread_in_grid();
   if (expert >= p.experts) return;

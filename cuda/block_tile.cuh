@@ -65,9 +65,11 @@ struct BlockTileIterator {
   DEVICE void advance() {
     ++step;
     if (all.rows > kQuantBlock) {
-      tile.row += kQuantBlock, tile.rows = min(all.rows - step * kQuantBlock, kQuantBlock);
+      tile.row += kQuantBlock;
+      tile.rows = min(all.rows - step * kQuantBlock, kQuantBlock);
     } else {
-      tile.col += kQuantBlock, tile.cols = min(all.cols - step * kQuantBlock, kQuantBlock);
+      tile.col += kQuantBlock;
+      tile.cols = min(all.cols - step * kQuantBlock, kQuantBlock);
     }
   }
 };

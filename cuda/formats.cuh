@@ -37,7 +37,8 @@ struct Fp8 {
 
   static DEVICE void decode(uint32_t word, float* v) {
     if constexpr (!kE4m3) {
-      widen(upper_bytes(word, 0), v), widen(upper_bytes(word, 1), v + 2);
+      widen(upper_bytes(word, 0), v);
+      widen(upper_bytes(word, 1), v + 2);
     } else {
 #if HAS_FP8_INSTRUCTIONS
       uint16_t codes[2];

@@ -70,7 +70,8 @@ DEVICE void norm_add(const NormAddParams& p) {
   for (uint32_t i = 0; i < kPairs / 2; ++i) {
     const uint32_t first = lane / kBins * (kPairs / 2) + lane % (kPairs / 2);
     const ulonglong2 pair = pairs[lane % kBins][warp_in_block()][first ^ i];
-    wrapped += pair.x + pair.y, high += (pair.x >> 32) + (pair.y >> 32);
+    wrapped += pair.x + pair.y;
+    high += (pair.x >> 32) + (pair.y >> 32);
   }
   __shared__ ulonglong2 sums[kBlockThreads];
   sums[threadIdx.x] = {wrapped, high};
@@ -79,7 +80,8 @@ DEVICE void norm_add(const NormAddParams& p) {
 #pragma unroll
   for (int other = kBins; other < kBlockThreads; other += kBins) {
     const ulonglong2 sum = sums[other + lane];
-    wrapped += sum.x, high += sum.y;
+    wrapped += sum.x;
+    high += sum.y;
   }
   high += (wrapped - (high << 32)) >> 32;
   const uint64_t parts[] = {wrapped & 0xFFFFFFFFu, high & 0xFFFFFFFFu, high >> 32};

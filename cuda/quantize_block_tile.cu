@@ -19,8 +19,12 @@ DEVICE bool is_usual(const ScalesArg& scales) {
 
 // Changes nothing if `is_usual`, but tells the compiler.
 DEVICE void assume_usual(ScalesArg& scales, QuantAxisArg& axis, bool transposed) {
-  scales.log2_block_rows = 0, scales.log2_block_cols = kLog2Block, scales.packed = false;
-  axis.rowwise = !transposed, axis.is_2d = false, axis.log2_length = kLog2Block;
+  scales.log2_block_rows = 0;
+  scales.log2_block_cols = kLog2Block;
+  scales.packed = false;
+  axis.rowwise = !transposed;
+  axis.is_2d = false;
+  axis.log2_length = kLog2Block;
 }
 
 template <class X, bool kWide>
@@ -38,7 +42,8 @@ DEVICE void quantize_squares(const QuantizeBlockTilesParams& p) {
     QuantizedArg x = p.x;
     QuantAxisArg x_axis = p.x_axis;
     BlockTileOutputs outputs = p.outputs;
-    outputs.matrices[0].codes.data = nullptr, outputs.is_e5m2 = !X::kE4m3;
+    outputs.matrices[0].codes.data = nullptr;
+    outputs.is_e5m2 = !X::kE4m3;
     assume_usual(x.scales, x_axis, false);
     assume_usual(outputs.matrices[1].scales, outputs.axes[1], true);
     requantize<X, kWide, true>(x, x_axis, outputs);

@@ -29,7 +29,8 @@ DEVICE float score_group(const SharedScores& keys, int rated_by, int subwarp, in
     // One pass finds both, and it does not matter whose they are.
     uint32_t best = 0, second = 0;
     const auto offer = [&](uint32_t key) {
-      second = max(second, min(best, key)), best = max(best, key);
+      second = max(second, min(best, key));
+      best = max(best, key);
     };
     for (int i = 0; i < count; ++i) offer(first + i < end ? keys[first + i].key : 0);
     for (int step = subwarp / 2; step > 0; step /= 2) {

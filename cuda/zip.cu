@@ -119,8 +119,10 @@ DEVICE void zip_bwd(const ZipBwdParams& p) {
       if constexpr (kBytes<Y> < 4) {
         const RowOfSlot<L, Y> second(p, own_row, left, tile);
         // The stores of dy go out while the loads are in flight.
-        first.store_dy(dout, own_weight), second.store_dy(dout, own_weight);
-        first.add_dot(dout, own_dot), second.add_dot(dout, own_dot);
+        first.store_dy(dout, own_weight);
+        second.store_dy(dout, own_weight);
+        first.add_dot(dout, own_dot);
+        second.add_dot(dout, own_dot);
       } else {
         first.store_dy(dout, own_weight);
         first.add_dot(dout, own_dot);

@@ -97,7 +97,8 @@ pub fn borrow_mut<'a, T: Element>(
     slice: &'a mut impl DevicePtrMut<T>,
     shape: [usize; 2],
 ) -> Result<Borrowed<'a, ViewMut<'a, T>>> {
-    let (stream, len) = (shared_stream(ctx, slice.stream())?, slice.len());
+    let stream = shared_stream(ctx, slice.stream())?;
+    let len = slice.len();
     let (address, _tracking) = slice.device_ptr_mut(stream);
     let _tracking = checked(stream, _tracking)?;
     let region = region::<T>(ctx, address, len, shape)?;
@@ -107,7 +108,9 @@ pub fn borrow_mut<'a, T: Element>(
 
 /// A slice is freed on its own stream, so only there is the free sure to follow our kernels.
 fn shared_stream<'a>(ctx: &'a Context, owner: &CudaStream) -> Result<&'a CudaStream> {
-    let (stream, there, here) = (stream(ctx)?, place_of(owner), ctx.place());
+    let stream = stream(ctx)?;
+    let there = place_of(owner);
+    let here = ctx.place();
     ensure!(there == here, "the slice is in {there}, but the context uses {here}");
     Ok(stream)
 }

@@ -41,7 +41,9 @@ struct OperandWindow {
     const int32_t component = x.pass_components >> 4 * step.pass & 15;
     int32_t base = tile.group * x.group_rows + component * x.component_rows;
     if (major == kMajorMn) {
-      row = base + step.k, row_end = base + tile.k_end, col = extent.first;
+      row = base + step.k;
+      row_end = base + tile.k_end;
+      col = extent.first;
       return;
     }
     col = step.k;

@@ -154,7 +154,8 @@ impl Context {
         from: impl Into<View<'a, T>>,
         to: impl Into<ViewMut<'b, T>>,
     ) -> Result<()> {
-        let (from, to) = (from.into().erase(), to.into().erase());
+        let from = from.into().erase();
+        let to = to.into().erase();
         if from.region.place != Place::Host {
             self.op("copy")?.expect_here("from", from)?;
         }
@@ -168,7 +169,8 @@ impl Context {
         if to.region.place != Place::Host {
             op.expect_here("to", to.view())?;
         }
-        let (source, target) = (from.region, to.region);
+        let source = from.region;
+        let target = to.region;
         ensure!(
             (source.shape(), source.dtype) == (target.shape(), target.dtype),
             "copy: `from` is {:?} {}, but `to` is {:?} {}",

@@ -31,7 +31,8 @@ impl<'a> Op<'a> {
 
     /// Checks that an argument is in the context's memory.
     pub fn expect_here<T>(self, argument: impl fmt::Display, view: View<'_, T>) -> Result<()> {
-        let (there, here) = (view.region.place, self.ctx.place());
+        let there = view.region.place;
+        let here = self.ctx.place();
         ensure!(there == here, "{self}: `{argument}` is in {there}, but the context uses {here}");
         Ok(())
     }

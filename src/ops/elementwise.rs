@@ -35,7 +35,8 @@ pub(super) fn par_chunks<const N: usize>(
     let most = cpu::task_rows(element_bytes).next_multiple_of(cpu::LINE_BYTES);
     let per_row = cols.div_ceil(most);
     (0..rows * per_row).into_par_iter().with_min_len(most.div_ceil(cols.max(1))).map(move |chunk| {
-        let (row, start) = (chunk / per_row, chunk % per_row * most);
+        let row = chunk / per_row;
+        let start = chunk % per_row * most;
         let part = |m: Region| m.slice_rows(row..=row)?.slice_cols(start..cols.min(start + most));
         matrices.map(|m| part(m).expect("they have one shape"))
     })

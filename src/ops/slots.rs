@@ -51,7 +51,8 @@ impl<'a> Ids<'a> {
     pub fn host_experts(self, token: usize, error: &mut Option<Error>) -> SlotExperts {
         let mut slots = [None; MAX_TOPK];
         for k in 0..self.view.cols() {
-            let (row, value) = (token as i64, index_at(self.view, token, k));
+            let row = token as i64;
+            let value = index_at(self.view, token, k);
             let fault = match usize::try_from(value).ok().filter(|&expert| expert < self.experts) {
                 None if value == -1 => continue,
                 None => Fault::OutOfRange { row, value, limit: self.experts as i64 },

@@ -32,7 +32,8 @@ pub struct QuantizedViewMut<'a, Q> {
 }
 
 fn check_scheme(scheme: Scheme, [rows, _]: [usize; 2]) -> Result<()> {
-    let (members, recipe) = (scheme.members(), scheme.recipe());
+    let members = scheme.members();
+    let recipe = scheme.recipe();
     ensure!(rows.is_multiple_of(members), "{rows} rows are not a stack of {members} matrices");
     ensure!(
         recipe.is_pow2() || scheme.layout() != ScaleLayout::PackedUe8m0,
@@ -42,8 +43,9 @@ fn check_scheme(scheme: Scheme, [rows, _]: [usize; 2]) -> Result<()> {
 }
 
 fn check_parts(scheme: Scheme, codes: Region, scales: Region) -> Result<()> {
-    let (shape, wanted, dtype) =
-        (codes.shape(), scheme.scale_shape(codes.shape()), scheme.scale_dtype());
+    let shape = codes.shape();
+    let wanted = scheme.scale_shape(codes.shape());
+    let dtype = scheme.scale_dtype();
     check_scheme(scheme, shape)?;
     ensure!(
         scales.shape() == wanted,
@@ -125,7 +127,8 @@ impl<'a, Q: Fp8> QuantizedView<'a, Q> {
         scales: impl Into<View<'a, S>>,
         scheme: Scheme,
     ) -> Result<Self> {
-        let (codes, scales) = (codes.into(), scales.into().erase());
+        let codes = codes.into();
+        let scales = scales.into().erase();
         check_parts(scheme, codes.region, scales.region)?;
         Ok(Self { codes, scales, scheme })
     }
@@ -167,7 +170,8 @@ impl<'a, Q> QuantizedView<'a, Q> {
     /// One expert of a [grouped](Scheme::grouped) matrix. `rows` runs from its entry of the plan's
     /// offsets to the next. With packed scales, it must begin on a whole word of four blocks.
     pub fn group(&self, rows: Range<usize>) -> Result<Self> {
-        let (scheme, [height, width]) = (self.scheme.single(), self.shape());
+        let scheme = self.scheme.single();
+        let [height, width] = self.shape();
         ensure!(self.scheme.arrangement == Arrangement::Groups, "the matrix is not grouped");
         let rows = super::resolve(rows, width, "rows of the plan")?;
         let per_word = if scheme.layout() == ScaleLayout::PackedUe8m0 { 4 } else { 1 };
@@ -206,7 +210,8 @@ impl<'a, Q: Fp8> QuantizedViewMut<'a, Q> {
         scales: impl Into<ViewMut<'a, S>>,
         scheme: Scheme,
     ) -> Result<Self> {
-        let (codes, scales) = (codes.into(), scales.into().erase());
+        let codes = codes.into();
+        let scales = scales.into().erase();
         check_parts(scheme, codes.region, scales.region)?;
         Ok(Self { codes, scales, scheme })
     }

@@ -129,7 +129,8 @@ impl Region {
 
     /// The same bytes as another type.
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
-        let (row, size) = (self.row_bytes(), dtype.size());
+        let row = self.row_bytes();
+        let size = dtype.size();
         let stride = if self.rows > 1 { self.stride_bytes() } else { row };
         ensure!(
             row.is_multiple_of(size) && stride.is_multiple_of(size),

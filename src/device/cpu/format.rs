@@ -79,7 +79,8 @@ impl Format for bf16 {
 
     #[inline(always)]
     fn narrow<S: Simd>(Pack([a, b, c, d]): Pack<S>, out: &mut Sink<'_, Self>) {
-        let (first, second) = (round_to_bf16::<S>(a, b), round_to_bf16::<S>(c, d));
+        let first = round_to_bf16::<S>(a, b);
+        let second = round_to_bf16::<S>(c, d);
         out.push_vectors::<S>(&[first.to_bytes(), second.to_bytes()]);
     }
 }

@@ -139,9 +139,11 @@ impl Fp8Layout {
         let steps = steps.cast_signed().unsigned_abs();
 
         let [a, b, c, d] = x.0;
-        let (first, second) = (halves::<S>(a, b).1, halves::<S>(c, d).1);
+        let first = halves::<S>(a, b).1;
+        let second = halves::<S>(c, d).1;
         let sign = first.to_bytes().unzip_high(second.to_bytes()) & SIGN;
-        let (first, second) = (first << 1, second << 1);
+        let first = first << 1;
+        let second = second << 1;
         let exponent = first.to_bytes().unzip_high(second.to_bytes());
         let binade = exponent.saturating_sub(self.least_exponent());
         if IN_RANGE {
@@ -168,7 +170,8 @@ impl Fp8Layout {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn unsigned_codes<S: Simd>(self, avx2: super::avx2::Avx2<S>, x: Pack<S>) -> S::u8s {
-        let (bits, power) = (self.mantissa_bits, self.binades(x));
+        let bits = self.mantissa_bits;
+        let power = self.binades(x);
         let low_half = (1 << 16) - ((u32::from(self.least_exponent()) + 23 - bits) << bits);
         let rounder = f32::from_bits((127 + 23 - bits) << 23 | low_half);
         let sums = lanewise!(power, x => avx2.add_halves(power.mul_add(rounder, x), 7 - bits));
@@ -214,7 +217,8 @@ impl Fp8Layout {
     /// What the low and the high byte lack, for the first 16 codes of the window. All normal codes
     /// lack the same, the difference of the biases, so the last entry serves for the rest.
     const fn corrections(self) -> [[u8; 16]; 2] {
-        let (mut tables, mut entry) = ([[0; 16]; 2], 0);
+        let mut tables = [[0; 16]; 2];
+        let mut entry = 0;
         while entry < 16 {
             let code = (entry as u8).wrapping_sub(WINDOW_SHIFT) & !SIGN;
             let [_, _, low, high] = self.magnitude(code).to_le_bytes();
@@ -237,7 +241,8 @@ mod tests {
     use crate::device::cpu::vectorize;
 
     fn e4m3_value(code: u8) -> f32 {
-        let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7));
+        let exponent = i32::from(code >> 3 & 15);
+        let mantissa = f32::from(code & 7);
         let magnitude = match exponent {
             _ if code & 0x7F == 0x7F => f32::NAN,
             0 => mantissa / 512.0,
@@ -270,7 +275,8 @@ mod tests {
 
     #[inline(always)]
     fn in_range<S: Simd, X: Format, Q: Code>(simd: S, x: &[X], factors: &[f32]) -> Vec<Q> {
-        let (mut codes, len) = (vec![Q::zeroed(); x.len()], Pack::<S>::LEN);
+        let mut codes = vec![Q::zeroed(); x.len()];
+        let len = Pack::<S>::LEN;
         let mut out = Sink::new(&mut codes);
         for (x, factors) in x.chunks(len).zip(factors.chunks(len)) {
             out.push_vectors::<S>(&[Q::encode_in_range(simd, x, Pack::load(simd, factors), false)]);
@@ -279,7 +285,8 @@ mod tests {
     }
 
     fn check_in_range<X: Format, Q: Code>(x: &[X], factor: impl Fn(usize) -> f32) {
-        let (mut x, factors) = (x.to_vec(), Vec::from_iter((0..x.len()).map(factor)));
+        let factors = Vec::from_iter((0..x.len()).map(factor));
+        let mut x = x.to_vec();
         let mut products: Vec<f32> = converted(&x);
         for ((x, product), factor) in x.iter_mut().zip(&mut products).zip(&factors) {
             *product *= factor;
@@ -295,8 +302,8 @@ mod tests {
 
     #[test]
     fn products_in_range_get_the_codes_of_any_value() {
-        let (wide, narrow) =
-            (around_every_bf16(), Vec::from_iter((0..=0xFFFF).map(bf16::from_bits)));
+        let wide = around_every_bf16();
+        let narrow = Vec::from_iter((0..=0xFFFF).map(bf16::from_bits));
         check_in_range::<_, F8E4M3>(&wide, |_| 1.0);
         check_in_range::<_, F8E5M2>(&wide, |_| 1.0);
         check_in_range::<_, F8E4M3>(&narrow, |i| 0.3 + (i % 61) as f32);

@@ -72,7 +72,8 @@ impl AlignedFloats {
     }
 
     pub fn as_mut_slice(&mut self) -> &mut [f32] {
-        let (skip, len) = (self.0.as_ptr().align_offset(LINE_BYTES), self.0.len() - Self::SLACK);
+        let skip = self.0.as_ptr().align_offset(LINE_BYTES);
+        let len = self.0.len() - Self::SLACK;
         &mut self.0[skip.min(Self::SLACK)..][..len]
     }
 }
@@ -167,7 +168,8 @@ impl<'a, T: Pod> Sink<'a, T> {
     /// Appends the bytes of some vectors, at most those of a segment of f32.
     #[inline(always)]
     pub fn push_vectors<S: Simd>(&mut self, vectors: &[S::u8s]) {
-        let (rest, len) = (std::mem::take(&mut self.rest), S::u8s::LEN);
+        let rest = std::mem::take(&mut self.rest);
+        let len = S::u8s::LEN;
         if rest.len() < vectors.len() * len {
             unlikely();
             let mut staged = [0; QUANT_BLOCK * size_of::<f32>()];
@@ -215,7 +217,8 @@ impl Sink<'_, u8> {
 
     #[inline(always)]
     fn copy_vectors<S: Simd>(mut self, simd: S, bytes: &[u8], next: &[u8]) {
-        let (len, mut vectors) = (S::u8s::LEN, [S::u8s::splat(simd, 0); 4]);
+        let len = S::u8s::LEN;
+        let mut vectors = [S::u8s::splat(simd, 0); 4];
         let fours = bytes.chunks_exact(4 * len);
         let singles = fours.remainder().chunks_exact(len);
         let tail = singles.remainder();
@@ -284,7 +287,8 @@ mod arch {
     /// `to` must be aligned to `STREAM_BYTES`, and left alone until this thread calls [`fence`].
     #[inline(always)]
     pub unsafe fn stream<S: Simd>(vectors: &[S::u8s], to: &mut [u8]) {
-        let (level, len) = (vectors[0].token().level(), S::u8s::LEN);
+        let level = vectors[0].token().level();
+        let len = S::u8s::LEN;
         let aligned = to.as_ptr().addr().is_multiple_of(len);
         let pairs = vectors.iter().zip(to.chunks_exact_mut(len));
         // SAFETY: the stores cover each part of `to` exactly, each aligned to its size. The level
@@ -292,7 +296,8 @@ mod arch {
         unsafe {
             if aligned && level.as_avx2().is_some() {
                 for (vector, to) in pairs {
-                    let (from, to) = (vector.as_slice().as_ptr(), to.as_mut_ptr());
+                    let from = vector.as_slice().as_ptr();
+                    let to = to.as_mut_ptr();
                     if level.as_avx512().is_some() {
                         _mm512_stream_si512(to.cast(), _mm512_loadu_si512(from.cast()));
                     } else {

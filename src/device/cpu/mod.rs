@@ -57,7 +57,8 @@ pub(crate) fn copy_with(stores: Stores, from: View<'_, Dyn>, to: ViewMut<'_, Dyn
     let element_bytes = from.dtype().size() + to.dtype().size();
     if from.region.is_contiguous() && to.region.is_contiguous() {
         // Without gaps, tasks can be of the best size however short or long the rows are.
-        let (from, to) = (as_column(from), as_column_mut(to));
+        let from = as_column(from);
+        let to = as_column_mut(to);
         let whole_lines = task_rows(element_bytes).next_multiple_of(LINE_BYTES);
         row_blocks(to, whole_lines).for_each(|(elements, to)| {
             let shape = [1, elements.len()];
@@ -101,7 +102,8 @@ fn copy_rows(stores: Stores, from: View<'_, Dyn>, first: usize, to: ViewMut<'_, 
 fn convert<S: Simd, X: Format, Out: Format>(simd: S, x: &[X], mut out: Sink<'_, Out>) {
     for x in x.chunks(Pack::<S>::LEN) {
         prefetch::<S, _>(x, LOOKAHEAD);
-        let (x, quiet) = (Pack::load(simd, x), S::f32s::splat(simd, f32::NAN));
+        let x = Pack::load(simd, x);
+        let quiet = S::f32s::splat(simd, f32::NAN);
         out.push(lanewise!(x => x.is_nan().select(quiet, x)));
     }
 }
@@ -119,7 +121,8 @@ mod tests {
     #[test]
     fn streaming_stores_write_whole_rows_and_nothing_else() {
         let ctx = Context::cpu();
-        let (rows, stride) = (2100, 4104);
+        let rows = 2100;
+        let stride = 4104;
         let x = values::<f32>(rows * stride);
         let narrow: Vec<_> = x.iter().copied().map(bf16::from_f32).collect();
         // Whole lines, rows that end inside a vector, and rows that cannot be streamed to.

@@ -40,9 +40,10 @@ pub(crate) fn push_shifted<S: Simd, Q: Code, const WIDTH: usize>(
 ) -> bool {
     let [bias, least_normal] =
         [depth::<Q>() - 1, depth::<Q>()].map(|binades| (binades << Q::LAYOUT.mantissa_bits) as u8);
-    let (mut codes, lanes) = ([S::u8s::splat(simd, 0); QUANT_BLOCK / 16], S::u16s::LEN);
-    let (codes, mut least) =
-        (&mut codes[..QUANT_BLOCK / S::u8s::LEN], S::u8s::splat(simd, u8::MAX));
+    let mut codes = [S::u8s::splat(simd, 0); QUANT_BLOCK / 16];
+    let lanes = S::u16s::LEN;
+    let codes = &mut codes[..QUANT_BLOCK / S::u8s::LEN];
+    let mut least = S::u8s::splat(simd, u8::MAX);
     for (i, codes) in codes.iter_mut().enumerate() {
         let x = [vector(simd, values, 2 * i).bitcast(), vector(simd, values, 2 * i + 1).bitcast()];
         let mut steps: [S::u16s; 2] = x;
@@ -76,7 +77,8 @@ pub(crate) fn push_unshifted<S: Simd, Q: Code, Out: Format>(
     out: &mut Sink<'_, Out>,
 ) -> bool {
     // Adding this, modulo 128, brings the codes that are not finite below the subnormal ones.
-    let (wrap, count) = (0x7F - Q::LAYOUT.largest_code, QUANT_BLOCK / S::u8s::LEN);
+    let wrap = 0x7F - Q::LAYOUT.largest_code;
+    let count = QUANT_BLOCK / S::u8s::LEN;
     let mut least = S::u8s::splat(simd, u8::MAX);
     for i in 0..count {
         least = least.min((vector(simd, codes, i) + wrap) & 0x7F);
@@ -108,7 +110,8 @@ pub(crate) fn push_unshifted<S: Simd, Q: Code, Out: Format>(
 #[inline(always)]
 fn bytes<S: Simd>(small: [S::u16s; 2], signed: [S::u16s; 2]) -> (S::u8s, S::u8s) {
     on_avx2!(small[0].token(), avx2 => return (avx2.bytes(small), avx2.signs(signed)));
-    let ([a, b], [c, d]) = (small, signed);
+    let [a, b] = small;
+    let [c, d] = signed;
     (a.to_bytes().unzip_low(b.to_bytes()), c.to_bytes().unzip_high(d.to_bytes()) & 0x80)
 }
 
@@ -145,7 +148,9 @@ mod tests {
                 if product.is_nan() || product.abs() > Q::LARGEST {
                     continue;
                 }
-                let (mut x, mut found, mut wanted) = (ones, [0; QUANT_BLOCK], [one; QUANT_BLOCK]);
+                let mut x = ones;
+                let mut found = [0; QUANT_BLOCK];
+                let mut wanted = [one; QUANT_BLOCK];
                 (x[place(bits)], wanted[place(bits)]) = (bf16::from_bits(bits), code);
                 let out = &mut Sink::new(&mut found).cast::<Q>();
                 if vectorize!(simd => push_shifted::<_, Q, WIDTH>(simd, &x, &origins, out)) {

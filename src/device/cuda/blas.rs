@@ -85,7 +85,8 @@ pub(super) fn data_type(region: Region) -> DataType {
 
 impl Blas {
     fn new(cuda: &Cuda) -> Result<Self> {
-        let (functions, mut handle) = (BlasFunctions::find()?, null_mut());
+        let functions = BlasFunctions::find()?;
+        let mut handle = null_mut();
         // SAFETY: the pointer is to a live value.
         check(unsafe { (functions.cublasCreate_v2)(&mut handle) })?;
         let blas = Self { handle, functions, grouped: GroupedFunctions::find().ok() };
@@ -124,7 +125,8 @@ impl CublasGemm {
     /// transposed.
     pub fn new([a, b]: [(Region, bool); 2], out: Region) -> Result<Self> {
         // cuBLAS sees each matrix transposed: outᵀ = bᵀ · aᵀ.
-        let (matrices, k) = ([b.0, a.0, out], if a.1 { a.0.rows } else { a.0.cols });
+        let matrices = [b.0, a.0, out];
+        let k = if a.1 { a.0.rows } else { a.0.cols };
         let largest = matrices.iter().map(|m| m.rows.max(m.stride)).max().unwrap_or(0);
         ensure!(
             largest <= c_int::MAX as usize,
@@ -151,7 +153,8 @@ impl CublasGemm {
         /// Losses have been reported with 15 steps in a part, or more.
         const FEWEST_STEPS: c_int = 4;
         let [m, n, k] = self.sizes;
-        let (steps, left) = (k / STEP, k % STEP);
+        let steps = k / STEP;
+        let left = k % STEP;
         let at_risk = [self.types[0], self.types[2]]
             == [DataType::CUDA_R_16BF, DataType::CUDA_R_32F]
             && left != 0
@@ -237,8 +240,10 @@ impl Cuda {
                 std::array::from_fn(|at| gemms.get(at).map_or(0, |gemm| field(gemm)[i]))
             })
         };
-        let ([m, n, k], strides) = (list(|gemm| gemm.sizes), list(|gemm| gemm.strides));
-        let (operations, types) = (gemms[0].operations.map(|op| [op; LIST_LENGTH]), gemms[0].types);
+        let [m, n, k] = list(|gemm| gemm.sizes);
+        let strides = list(|gemm| gemm.strides);
+        let operations = gemms[0].operations.map(|op| [op; LIST_LENGTH]);
+        let types = gemms[0].types;
         let [alpha, beta] = [1.0, beta].map(|scalar| [scalar; LIST_LENGTH]);
         let [a, b, c] = [0, 1, 2].map(|i| table.wrapping_add(i * gemms.len()));
         let group_sizes = [1; LIST_LENGTH];

@@ -151,7 +151,8 @@ impl BlasLt {
 
     /// A row-major matrix is its column-major transpose.
     fn layout(&self, matrix: Region) -> Result<Owned> {
-        let (f, Region { rows, cols, stride, dtype, .. }) = (&self.functions, matrix);
+        let f = &self.functions;
+        let Region { rows, cols, stride, dtype, .. } = matrix;
         let dtype = if dtype == DType::F8E4M3 { E4M3 } else { data_type(matrix) as c_int };
         // SAFETY: the pointer is to a live value.
         let create = |layout| unsafe {
@@ -162,7 +163,8 @@ impl BlasLt {
 
     /// `Aᵀ · B`, the only form that FP8 has on Hopper. Fast accumulation stays off.
     fn operation(&self, operands: [ScaledOperand; 2]) -> Result<Owned> {
-        let (f, compute) = (&self.functions, Compute::CUBLAS_COMPUTE_32F);
+        let f = &self.functions;
+        let compute = Compute::CUBLAS_COMPUTE_32F;
         // SAFETY: the pointer is to a live value.
         let create =
             |at| unsafe { (f.cublasLtMatmulDescCreate)(at, compute, DataType::CUDA_R_32F) };
@@ -182,7 +184,8 @@ impl BlasLt {
     }
 
     fn preference(&self, matrices: [Region; 4], workspace: Region) -> Result<Owned> {
-        let (f, set) = (&self.functions, self.functions.cublasLtMatmulPreferenceSetAttribute);
+        let f = &self.functions;
+        let set = self.functions.cublasLtMatmulPreferenceSetAttribute;
         // SAFETY: the pointer is to a live value.
         let create = |at| unsafe { (f.cublasLtMatmulPreferenceCreate)(at) };
         let preference = Owned::new(create, f.cublasLtMatmulPreferenceDestroy)?;
@@ -222,11 +225,13 @@ impl Cuda {
     ) -> Result<()> {
         self.with_handle(&self.blas_lt, BlasLt::new, |blas| {
             // cuBLASLt sees each matrix transposed: outᵀ = weight · xᵀ. C and D are both `out`.
-            let (f, handle, operation) =
-                (&blas.functions, blas.handle.0, blas.operation([weight, x])?);
+            let f = &blas.functions;
+            let handle = blas.handle.0;
+            let operation = blas.operation([weight, x])?;
             let [a, b, c] = [blas.layout(weight.codes)?, blas.layout(x.codes)?, blas.layout(out)?];
             let preference = blas.preference([weight.codes, x.codes, out, out], workspace)?;
-            let (mut best, mut found) = (Heuristic::default(), 0);
+            let mut best = Heuristic::default();
+            let mut found = 0;
             // SAFETY: the descriptors are alive, and there is room for the one result.
             check(unsafe {
                 let search = f.cublasLtMatmulAlgoGetHeuristic;
@@ -244,7 +249,8 @@ impl Cuda {
                 )
             })?;
             if found == 0 || best.state != 0 {
-                let ([m, k], n) = (x.codes.shape(), out.cols);
+                let [m, k] = x.codes.shape();
+                let n = out.cols;
                 let message = format!("cuBLASLt has no FP8 GEMM of [{m}, {k}] and [{k}, {n}]");
                 return Err(Error::new(ErrorKind::Device, message));
             }

@@ -26,7 +26,8 @@ impl Cuda {
     /// `bytes` is this stream's memory, and not empty.
     pub(in crate::device) fn fill(&self, bytes: ViewMut<'_, u8>, byte: u8) -> Result<()> {
         let Region { rows, cols, stride, .. } = bytes.region;
-        let (address, stream) = (device_address(&bytes.region), self.stream.cu_stream());
+        let address = device_address(&bytes.region);
+        let stream = self.stream.cu_stream();
         self.bind()?;
         // SAFETY: the view lends these rows for writing on this stream.
         let status = unsafe {
@@ -40,7 +41,8 @@ impl Cuda {
 
     /// The views have one shape and type. `to` is on the host or this stream, and `from` anywhere.
     pub(in crate::device) fn copy(&self, from: View<'_, Dyn>, to: ViewMut<'_, Dyn>) -> Result<()> {
-        let (from, to) = (from.region, to.region);
+        let from = from.region;
+        let to = to.region;
         self.bind()?;
         // SAFETY: the views lend both regions. Device memory stays valid in stream order, and host
         // memory is waited for below, even after a failure, before which some rows may have begun.
@@ -55,7 +57,8 @@ impl Cuda {
     /// The regions must have one size, and stay valid until the copy has run.
     unsafe fn enqueue_copy(&self, from: &Region, to: &Region) -> sys::CUresult {
         let (source, target) = (device_address(from), device_address(to));
-        let (bytes, stream) = (from.bytes(), self.stream.cu_stream());
+        let bytes = from.bytes();
+        let stream = self.stream.cu_stream();
         let memory_type = |region: &Region| match region.place {
             Place::Host => sys::CUmemorytype::CU_MEMORYTYPE_HOST,
             Place::Cuda { .. } => sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,

@@ -293,7 +293,8 @@ impl Cuda {
         work()?;
         let end = mark().during("recording an event")?;
         self.synchronize()?;
-        let (elapsed, mut milliseconds) = (library::event_elapsed_time()?, 0.0);
+        let elapsed = library::event_elapsed_time()?;
+        let mut milliseconds = 0.0;
         // SAFETY: both events are alive and have been recorded, and the pointer is to a live f32.
         unsafe { elapsed(&mut milliseconds, start.cu_event(), end.cu_event()) }
             .result()

@@ -64,13 +64,14 @@ unsafe impl Sync for Mapped {}
 
 impl Mapped {
     pub fn zeroed(cuda: &Cuda, len: usize) -> Result<Self> {
-        let (pinned, mut address) =
-            (Pinned::with_flags(cuda, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)?, 0);
+        let pinned = Pinned::with_flags(cuda, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)?;
+        let mut address = 0;
         // SAFETY: the context is current, the memory is mapped, and the pointer is to a live value.
         unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, pinned.data.cast(), 0) }
             .result()
             .during("mapping host memory")?;
-        let (stream, order) = (cuda.stream().clone(), cuda.order);
+        let stream = cuda.stream().clone();
+        let order = cuda.order;
         Ok(Self { pinned, device_address: address as usize, stream, order })
     }
 

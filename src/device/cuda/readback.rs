@@ -15,7 +15,8 @@ impl Context {
         read: impl FnOnce(&[i32]) -> R,
     ) -> Result<R> {
         let Some(cuda) = self.as_cuda() else { return counts.as_slice().map(read) };
-        let (mut slot, len) = (lock(&cuda.readback), counts.region.len());
+        let mut slot = lock(&cuda.readback);
+        let len = counts.region.len();
         let (memory, _) = match &mut *slot {
             Some(memory) if memory.1 >= len => memory,
             slot => {

@@ -52,7 +52,8 @@ pub(super) fn adamw(
             follow(master.row_mut(0), rounded);
         }
         with_float!(moment1.dtype(), M => {
-            let (master, moments) = (master.row_mut(0), [moment1.row_mut::<M>(0), moment2.row_mut(0)]);
+            let master = master.row_mut(0);
+            let moments = [moment1.row_mut::<M>(0), moment2.row_mut(0)];
             cpu::vectorize!(simd => update(simd, constants, gradient, master, rounded, moments));
         });
     });
@@ -84,8 +85,10 @@ fn update<S: Simd, M: Format>(
         bias_correction,
     } = constants;
     for at in (0..gradient.len()).step_by(Pack::<S>::LEN) {
-        let (g, w) = (Pack::load(simd, &gradient[at..]), Pack::load(simd, &master[at..]));
-        let (m, v) = (Pack::load(simd, &moment1[at..]), Pack::load(simd, &moment2[at..]));
+        let g = Pack::load(simd, &gradient[at..]);
+        let w = Pack::load(simd, &master[at..]);
+        let m = Pack::load(simd, &moment1[at..]);
+        let v = Pack::load(simd, &moment2[at..]);
         let g = cpu::lanewise!(g => g * factor);
         let m = cpu::lanewise!(m, g => m * beta1 + g * (1.0 - beta1));
         let v = cpu::lanewise!(v, g => v * beta2 + g * g * (1.0 - beta2));
@@ -146,8 +149,10 @@ mod tests {
 
     #[test]
     fn each_level_gives_the_same_bits() {
-        let (ctx, shape) = (Context::cpu(), [1, 40_003]);
-        let (gradient, start) = (values::<f32>(shape[1]), values::<f32>(shape[1] + 1));
+        let ctx = Context::cpu();
+        let shape = [1, 40_003];
+        let gradient = values::<f32>(shape[1]);
+        let start = values::<f32>(shape[1] + 1);
         same_at_each_level(|| {
             let mut master = Matrix::from_slice(&ctx, &start[1..], shape).unwrap();
             let [mut weight, mut m, mut v] =

@@ -72,7 +72,8 @@ pub(super) fn ema(
 ) -> Result<()> {
     body_and_tail([ema.region, master.region]).into_iter().try_for_each(|part| {
         let (grid, tile_grid) = Grid::warp_tiles(part[0].shape(), abi::kWarpTileCols, None)?;
-        let ([ema, master], steps) = (part.map(Into::into), steps.as_ptr().cast());
+        let [ema, master] = part.map(Into::into);
+        let steps = steps.as_ptr().cast();
         let params =
             abi::EmaParams { tile_grid, ema, master, steps, clip: address(clip), every, decay };
         // SAFETY: the matrices have the tile grid's shape, `steps` one element and `clip` two.

@@ -163,13 +163,15 @@ pub fn adamw<'a, 'b, W: Float, M: Float>(
     options: impl Borrow<AdamwOptions>,
 ) -> Result<()> {
     let AdamwState { moments, powers, master } = state;
-    let (op, weight) = (ctx.op("adamw")?, weight.into().erase());
+    let op = ctx.op("adamw")?;
+    let weight = weight.into().erase();
     ensure!(
         master.is_some() == (W::DTYPE != DType::F32),
         "{op}: a bf16 weight needs a master, and an f32 weight has none; this one is {}",
         W::DTYPE
     );
-    let (gradient, moments) = (gradient.into(), moments.map(ViewMut::erase));
+    let gradient = gradient.into();
+    let moments = moments.map(ViewMut::erase);
     update(op, AdamwOperands { gradient, weight, master, moments }, powers, norm, options.borrow())
 }
 
@@ -224,7 +226,8 @@ pub(crate) fn advance(
     op.expect_cols("powers", powers.view(), 2)?;
     steps.as_ref().map_or(Ok(()), |steps| op.expect("steps", steps.view(), [1, 1]))?;
     options.check().map_err(|error| error.about(op))?;
-    let (clip, bytes) = (clip_of(op, norm)?, 2 * powers.region.bytes());
+    let clip = clip_of(op, norm)?;
+    let bytes = 2 * powers.region.bytes();
     op.run(
         || Ok(bytes),
         |backend| match backend {

@@ -14,7 +14,8 @@ pub(super) fn count_experts(
     scope: Scope,
 ) -> Result<()> {
     cpu::rows_mut(counts.view_mut()).for_each(|row| row.fill(0i32));
-    let (tokens, mut error) = (ids.view.rows(), None);
+    let tokens = ids.view.rows();
+    let mut error = None;
     for token in 0..tokens {
         let sequence = token / scope.sequence_len(tokens);
         for expert in ids.host_experts(token, &mut error).flatten() {
@@ -26,7 +27,8 @@ pub(super) fn count_experts(
 }
 
 pub(super) fn update_bias(counts: View<'_, Dyn>, bias: ViewMut<'_, f32>, rate: f32) -> Result<()> {
-    let (experts, count) = (counts.rows(), |expert| i128::from(index_at(counts, expert, 0)));
+    let experts = counts.rows();
+    let count = |expert| i128::from(index_at(counts, expert, 0));
     let total: i128 = (0..experts).map(count).sum();
     for (expert, bias) in cpu::rows_mut::<f32, _>(bias).enumerate() {
         match (experts as i128 * count(expert)).cmp(&total) {
@@ -44,8 +46,10 @@ pub(super) fn drop_over_capacity(
     mut weights: ViewMut<'_, f32>,
     options: DropOptions<'_>,
 ) -> Result<()> {
-    let (topk, experts) = (plan.topk(), plan.experts());
-    let (slot_row, row_expert) = (plan.slot_row(), plan.row_expert());
+    let topk = plan.topk();
+    let experts = plan.experts();
+    let slot_row = plan.slot_row();
+    let row_expert = plan.row_expert();
     // Each expert's slots, by their number in `ids`. Without weights all of them tie.
     let mut slots = vec![Vec::new(); experts];
     for token in 0..plan.tokens() {
@@ -63,7 +67,8 @@ pub(super) fn drop_over_capacity(
     for slots in slots.iter_mut().filter(|slots| slots.len() > capacity) {
         slots.select_nth_unstable(capacity);
         for slot in &slots[capacity..] {
-            let (token, k) = (slot.index() / topk, slot.index() % topk);
+            let token = slot.index() / topk;
+            let k = slot.index() % topk;
             (ids.row_mut(token)[k], weights.row_mut(token)[k]) = (-1i32, 0f32);
         }
     }

@@ -71,7 +71,8 @@ pub(super) fn drop_over_capacity(
     weights: ViewMut<'_, f32>,
     options: DropOptions<'_>,
 ) -> Result<()> {
-    let (tokens, experts) = (plan.tokens(), plan.experts());
+    let tokens = plan.tokens();
+    let experts = plan.experts();
     let workspace = cuda.workspace();
     let params = abi::DropParams {
         plan: plan.into(),

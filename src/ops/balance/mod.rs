@@ -37,7 +37,8 @@ pub fn count_experts<'a, 'b, I: IndexElement>(
     counts: impl Into<ViewMut<'b, i32>>,
     scope: Scope,
 ) -> Result<()> {
-    let (ids, counts) = (ids.into().erase(), counts.into());
+    let ids = ids.into().erase();
+    let counts = counts.into();
     let op = ctx.op("count_experts")?;
     let table = Counts { view: counts.view().erase(), scope };
     expect_experts(op, "counts", table.experts())?;
@@ -64,7 +65,8 @@ pub fn update_bias<'a, 'b, I: IndexElement>(
     bias: impl Into<ViewMut<'b, f32>>,
     rate: f32,
 ) -> Result<()> {
-    let (counts, bias) = (counts.into().erase(), bias.into());
+    let counts = counts.into().erase();
+    let bias = bias.into();
     let op = ctx.op("update_bias")?;
     expect_experts(op, "counts", counts.rows())?;
     op.expect_cols("counts", counts, 1)?;
@@ -138,9 +140,11 @@ pub fn drop_over_capacity<'a, 'b>(
     weights: impl Into<ViewMut<'b, f32>>,
     options: DropOptions<'_>,
 ) -> Result<()> {
-    let (ids, weights) = (ids.into(), weights.into());
+    let ids = ids.into();
+    let weights = weights.into();
     let op = ctx.op("drop_over_capacity")?;
-    let (shape, factor) = ([plan.tokens(), plan.topk()], options.factor);
+    let shape = [plan.tokens(), plan.topk()];
+    let factor = options.factor;
     ensure!((0.0..).contains(&factor), "{op}: `factor` is {factor}, expected at least 0");
     plan.expect_usable(op)?;
     op.expect("ids", ids.view(), shape)?;

@@ -58,14 +58,16 @@ fn scatter(x: View<'_, Dyn>, plan: &Plan, mut out: ViewMut<'_, Dyn>) {
         return;
     }
     let slot_row = plan.slot_row();
-    let (rows, row_bytes) = (out.rows(), x.region.row_bytes());
+    let rows = out.rows();
+    let row_bytes = x.region.row_bytes();
     let stores = Stores::for_output(out.view());
 
     let shared = SharedRows::new(out.view_mut());
     cpu::ranges(x.rows(), cpu::task_rows(row_bytes * (1 + plan.topk()))).for_each(|tokens| {
         let writer = stores.writer();
         for token in tokens {
-            let (bytes, next) = (x.row(token), x.row((token + 1).min(x.rows() - 1)));
+            let bytes = x.row(token);
+            let next = x.row((token + 1).min(x.rows() - 1));
             for row in slot_row.row(token).iter().filter_map(|&row| within(row, rows)) {
                 // SAFETY: a plan gives each slot a row of its own, and each slot is visited once.
                 writer.sink(unsafe { shared.take(row) }).copy(bytes, next);
@@ -78,7 +80,8 @@ fn scatter(x: View<'_, Dyn>, plan: &Plan, mut out: ViewMut<'_, Dyn>) {
 
 /// Sets the plan's padding to zero bits. `out` has at most M rows.
 pub(in crate::ops) fn clear_padding(plan: &Plan, stores: Stores, out: ViewMut<'_, Dyn>) {
-    let (row_token, row_bytes) = (plan.host_row_tokens(), out.region.row_bytes());
+    let row_token = plan.host_row_tokens();
+    let row_bytes = out.region.row_bytes();
     if plan.may_have_padding() {
         cpu::row_blocks(out, cpu::task_rows(row_bytes)).for_each(|(rows, out)| {
             let writer = stores.writer();

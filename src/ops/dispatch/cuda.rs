@@ -52,7 +52,8 @@ fn unzip_scales(
     rows: PlanRows<'_>,
     out: QuantizedView<'_, Dyn>,
 ) -> Result<()> {
-    let (window, blocks) = (rows.window(out.codes.rows()), x.scheme.blocks(x.shape())[1]);
+    let window = rows.window(out.codes.rows());
+    let blocks = x.scheme.blocks(x.shape())[1];
     let [x, out] = [x, out].map(|matrix| abi::QuantizedArg::from(matrix).scales);
     let params = abi::UnzipScalesParams {
         x,

@@ -78,7 +78,8 @@ fn noise(ctx: &Context, [rows, cols]: [usize; 2]) -> Result<Matrix<bf16>> {
     let value = |i: usize| {
         let hash = (i as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let digit = ((hash ^ (hash >> 29)).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 32) % 5;
-        let (row, block) = (i / cols, i % cols / 128);
+        let row = i / cols;
+        let block = i % cols / 128;
         let divisor = 4 << ((row % 3 / 2 + row / 128 + block) % 2);
         bf16::from_f32((digit as f32 - 2.0) / divisor as f32)
     };

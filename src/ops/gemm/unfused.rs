@@ -36,7 +36,8 @@ impl<'a> GatheredOperand<'a> {
         if !x.gather {
             return Ok(Self::Given(x.values));
         }
-        let (ctx, shape) = (op.context(), [rows, x.cols()]);
+        let ctx = op.context();
+        let shape = [rows, x.cols()];
         let rows = groups.plan_rows(op, rows)?;
         Ok(match x.values.scales {
             Some((_, scheme)) => {
@@ -138,7 +139,8 @@ impl UnfusedGemm<'_> {
         gradient: ActivationGrad<'_>,
         dx: ViewMut<'_, T>,
     ) -> Result<()> {
-        let (ctx, shape) = (self.ctx, [dx.rows(), dx.cols() / 2]);
+        let ctx = self.ctx;
+        let shape = [dx.rows(), dx.cols() / 2];
         let options = swiglu_options(gradient.activation, gradient.row_weights);
         let mut activated = gradient.activated.map(ViewMut::typed::<T>).transpose()?;
         // In place, the activation's output replaces its gradient.
@@ -167,7 +169,8 @@ fn swiglu_options(activation: Activation, weights: Option<View<'_, f32>>) -> Swi
 
 pub(super) fn row_gemm(op: Op<'_>, gemm: RowGemm<'_>) -> Result<()> {
     let RowGemm { x, weights, direction, groups, epilogue, out } = gemm;
-    let (ctx, [rows, cols]) = (op.context(), out.data.shape());
+    let ctx = op.context();
+    let [rows, cols] = out.data.shape();
     let rounded = activation_type(x.dtype());
     groups.on_host(op, rows, |host| {
         let x = GatheredOperand::of(op, x, &groups, rows)?;
@@ -202,7 +205,8 @@ fn through_fp8(ctx: &Context, x: Operand<'_, Dyn>) -> Result<Matrix<Dyn>> {
 
 pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
     let Wgrad { dout, x, rows, groups, mut dweights, options } = gemm;
-    let (ctx, height) = (op.context(), dout.cols());
+    let ctx = op.context();
+    let height = dout.cols();
     groups.on_host(op, rows, |host| {
         let dout = GatheredOperand::of(op, dout, &groups, rows)?;
         let x = GatheredOperand::of(op, x, &groups, rows)?;

@@ -108,7 +108,8 @@ impl<'a> TokenLoss<'a> {
         let factor = self.load(token);
         if self.loss.counts.is_some() {
             let (mean, divisor) = self.mean_count();
-            let (factor, logits) = (factor / divisor, self.loss.logits.row(token));
+            let factor = factor / divisor;
+            let logits = self.loss.logits.row(token);
             for (e, dlogit) in dlogits.iter_mut().enumerate() {
                 *dlogit += factor * self.scorer.derivative(e, logits[e]) * (self.counts[e] - mean);
             }

@@ -11,7 +11,8 @@ const NO_COUNTS: abi::CountsArg =
     abi::CountsArg { data: std::ptr::null_mut(), sequence_stride: 0, expert_stride: 0, is_i64: 0 };
 
 pub(super) fn loss(cuda: &Cuda, loss: Loss<'_>, pass: Pass, out: ViewMut<'_, f32>) -> Result<()> {
-    let (tokens, experts) = (loss.tokens(), loss.logits.cols());
+    let tokens = loss.tokens();
+    let experts = loss.logits.cols();
     let partials = tokens.div_ceil(loss.tokens_per_partial());
     let (grid, warp_words) = row_warps(partials, experts, 0)?;
     let workspace = cuda.workspace();

@@ -167,13 +167,15 @@ fn single_gemm(
 impl GroupedGemm<'_> {
     fn run(self, ctx: &Context, [name, a_name, b_name, out_name]: [&'static str; 4]) -> Result<()> {
         let op = ctx.op(name)?;
-        let ([m, k], n) = (self.a.shape(), self.out.cols());
+        let [m, k] = self.a.shape();
+        let n = self.out.cols();
         ensure!(k > 0 || self.accumulate == Accumulate::Yes, "{op}: `{a_name}` has no columns");
         op.expect_here(a_name, self.a.view)?;
         op.expect(out_name, self.out.view(), [m, n])?;
         let out_bytes =
             (1 + usize::from(self.accumulate == Accumulate::Yes)) * self.out.region.row_bytes();
-        let (mut bytes, mut end) = (0, 0);
+        let mut bytes = 0;
+        let mut end = 0;
         for Group { expert, rows } in self.groups {
             let b = (self.b)(*expert)?;
             op.expect(b_name, b.view, if b.transposed { [n, k] } else { [k, n] })?;

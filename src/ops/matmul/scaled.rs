@@ -64,7 +64,8 @@ impl ScaledWeight {
 
     fn orientation(&self, direction: Direction) -> (View<'_, F8E4M3>, ScaledOperand) {
         let (codes, scales) = &self.orientations[usize::from(direction == Direction::Backward)];
-        let (codes, scales) = (codes.view(), scales.view().as_ptr());
+        let codes = codes.view();
+        let scales = scales.view().as_ptr();
         (codes, ScaledOperand { codes: codes.region, scales, scaling: Scaling::Block128x128 })
     }
 }
@@ -80,8 +81,11 @@ pub(crate) fn grouped_matmul<'a>(
     out: ViewMut<'_, bf16>,
 ) -> Result<()> {
     let op = ctx.op("matmul_fp8")?;
-    let (cuda, [m, k], n) = (expect_device(op)?, x.shape(), out.cols());
-    let (scheme, scales) = (x.scheme(), x.scales::<f32>()?);
+    let cuda = expect_device(op)?;
+    let [m, k] = x.shape();
+    let n = out.cols();
+    let scheme = x.scheme();
+    let scales = x.scales::<f32>()?;
     ensure!(
         scheme == Scheme::new(Block::B1x128, scheme.recipe()) && m <= i32::MAX as usize,
         "{op}: `x` is {m} rows in {scheme:?}, expected 1x128 blocks with row-major scales"
@@ -90,9 +94,11 @@ pub(crate) fn grouped_matmul<'a>(
     op.expect("out", out.view(), [m, n])?;
     expect_aligned(op, "x", x.codes().erase())?;
     expect_aligned(op, "out", out.view().erase())?;
-    let (mut bytes, mut end) = (0, 0);
+    let mut bytes = 0;
+    let mut end = 0;
     for group in groups {
-        let (rows, (codes, _)) = (padded_rows(group), weight(group.expert)?.orientation(direction));
+        let rows = padded_rows(group);
+        let (codes, _) = weight(group.expert)?.orientation(direction);
         op.expect("weight", codes, [n, k])?;
         ensure!(
             rows.start.is_multiple_of(SIZE_STEP) && end <= rows.start && rows.end <= m,
@@ -106,7 +112,8 @@ pub(crate) fn grouped_matmul<'a>(
     let mut workspace = Matrix::<u8>::scratch(ctx, [1, WORKSPACE_BYTES])?;
     let gemm = |group: &Group, by_group: View<'_, f32>, workspace: ViewMut<'_, u8>| {
         let rows = || padded_rows(group);
-        let (codes, scales) = (x.codes().slice_rows(rows())?, by_group.slice_rows(rows())?);
+        let codes = x.codes().slice_rows(rows())?;
+        let scales = by_group.slice_rows(rows())?;
         let x = ScaledOperand {
             codes: codes.region,
             scales: scales.as_ptr(),
@@ -166,7 +173,9 @@ pub(crate) fn add_matmul_dweight(
     dweight: ViewMut<'_, f32>,
 ) -> Result<()> {
     let op = ctx.op("matmul_fp8_dweight")?;
-    let (cuda, [rows, n], k) = (expect_device(op)?, dout.data().shape(), x.data().cols());
+    let cuda = expect_device(op)?;
+    let [rows, n] = dout.data().shape();
+    let k = x.data().cols();
     op.expect("x", x.data(), [rows, k])?;
     op.expect("dweight", dweight.view(), [n, k])?;
     expect_aligned(op, "dweight", dweight.view().erase())?;
@@ -193,7 +202,8 @@ pub(crate) fn add_matmul_dweight(
             scaling: Scaling::Vec128,
         });
     let mut workspace = Matrix::<u8>::scratch(ctx, [1, WORKSPACE_BYTES])?;
-    let (out, workspace) = ((dweight.region, Accumulate::Yes.beta()), workspace.view_mut().region);
+    let out = (dweight.region, Accumulate::Yes.beta());
+    let workspace = workspace.view_mut().region;
     op.run(
         || Ok(rows * (n + k) + 2 * dweight.region.bytes()),
         // SAFETY: the shapes and alignments have been checked, and allocations start on 256 bytes.

@@ -54,7 +54,10 @@ fn fill_squares(squares: &mut [u64; BATCH], x: &[u32]) {
 }
 
 pub(super) fn finish(all: View<'_, u64>, max_norm: f32, mut clip: ViewMut<'_, f32>) -> Result<()> {
-    let (mut carry, mut window, mut top, mut place) = (0u64, 0u64, 0, 0);
+    let mut carry = 0u64;
+    let mut window = 0u64;
+    let mut top = 0;
+    let mut place = 0;
     for digit in 0..DIGITS {
         let ranks = (0..all.rows()).map(|rank| all.row::<u64>(rank)[digit]);
         carry = ranks.fold(carry, u64::wrapping_add);

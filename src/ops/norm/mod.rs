@@ -49,7 +49,8 @@ impl GradientNorm {
 
     /// Adds the squares of a gradient. Give each element once, on one rank.
     pub fn add<'a>(&mut self, ctx: &Context, gradient: impl Into<View<'a, f32>>) -> Result<()> {
-        let (op, gradient) = (ctx.op("GradientNorm::add")?, gradient.into());
+        let op = ctx.op("GradientNorm::add")?;
+        let gradient = gradient.into();
         op.expect_here("self", self.digits.view())?;
         op.expect_here("gradient", gradient)?;
         let digits = self.digits.view_mut();
@@ -90,13 +91,15 @@ impl GradientNorm {
         let mut gathered = None;
         if comm.ranks() > 1 {
             let all = gathered.insert(Matrix::<u64>::scratch(ctx, [comm.ranks(), DIGITS])?);
-            let (send, recv) = (self.digits.view().reinterpret()?, all.view_mut().reinterpret()?);
+            let send = self.digits.view().reinterpret()?;
+            let recv = all.view_mut().reinterpret()?;
             comm.all_gather(ctx, send, recv, &vec![1; comm.ranks()])?;
             if !ctx.is_cuda() {
                 comm.wait(ctx)?;
             }
         }
-        let (all, clip) = (gathered.as_ref().unwrap_or(&self.digits).view(), self.clip.view_mut());
+        let all = gathered.as_ref().unwrap_or(&self.digits).view();
+        let clip = self.clip.view_mut();
         op.run(
             || Ok(all.region.bytes()),
             |backend| match backend {

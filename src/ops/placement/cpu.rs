@@ -19,7 +19,8 @@ pub(super) fn token_ranks(
                 tokens_per_rank.row_mut::<i32>(rank)[0] += i32::from(flags[rank] == 0);
                 flags[rank] = 1;
             } else if value != -1 {
-                let (row, limit) = (expert as i64, flags.len() as i64);
+                let row = expert as i64;
+                let limit = flags.len() as i64;
                 error.get_or_insert_with(|| Fault::OutOfRange { row, value, limit }.at(bad_rank));
             }
         }

@@ -26,10 +26,13 @@ pub fn token_ranks<'a, 'b, 'c, 'd, I: IndexElement>(
     token_in_rank: impl Into<ViewMut<'c, u8>>,
     tokens_per_rank: impl Into<ViewMut<'d, i32>>,
 ) -> Result<()> {
-    let (ids, table) = (ids.into().erase(), expert_rank.into());
-    let (flags, counts) = (token_in_rank.into(), tokens_per_rank.into());
+    let ids = ids.into().erase();
+    let table = expert_rank.into();
+    let flags = token_in_rank.into();
+    let counts = tokens_per_rank.into();
     let op = ctx.op("token_ranks")?;
-    let (tokens, ranks) = (ids.rows(), flags.cols());
+    let tokens = ids.rows();
+    let ranks = flags.cols();
     ensure!(
         ranks <= MAX_EXPERTS,
         "{op}: `token_in_rank` has {ranks} ranks, more than {MAX_EXPERTS}"
@@ -75,7 +78,9 @@ pub fn map_experts<'a, 'b, 'c, I: IndexElement>(
     table: impl Into<View<'b, i32>>,
     out: impl Into<ViewMut<'c, i32>>,
 ) -> Result<()> {
-    let (ids, table, out) = (ids.into().erase(), table.into(), out.into());
+    let ids = ids.into().erase();
+    let table = table.into();
+    let out = out.into();
     let op = ctx.op("map_experts")?;
     expect_experts(op, "table", table.rows())?;
     let ids = Ids::new(op, ids, table.rows())?;

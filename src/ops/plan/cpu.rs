@@ -32,7 +32,8 @@ pub(super) fn plan(
     let mut last_token = vec![usize::MAX; experts];
     for (token, slots) in slot_row.chunks_exact_mut(topk.max(1)).enumerate() {
         for (k, slot) in slots.iter_mut().enumerate() {
-            let (row, value) = (token as i64, index_at(ids, token, k));
+            let row = token as i64;
+            let value = index_at(ids, token, k);
             *slot = -1;
             let fault = match usize::try_from(value).ok().filter(|&expert| expert < experts) {
                 None if value == -1 => continue,

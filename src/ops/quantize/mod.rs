@@ -115,7 +115,8 @@ pub fn quantize_both<'a, 'b, 'c, X: Element, Q: Fp8>(
     out_transposed: impl Into<QuantizedViewMut<'c, Q>>,
     options: QuantizeOptions<'_>,
 ) -> Result<()> {
-    let (op, out) = (ctx.op("quantize_both")?, out.into().erase());
+    let op = ctx.op("quantize_both")?;
+    let out = out.into().erase();
     ensure!(!options.transposed, "{op}: it writes both forms, so `transposed` has no meaning");
     let members = split_stack(op, x.into().erase(), out.scheme.members())?;
     run(
@@ -192,7 +193,9 @@ pub fn quantize_unzip<'a, 'b, 'c, X: Float, Q: Fp8>(
     rows: impl Into<PlanRows<'b>>,
     out: impl Into<QuantizedViewMut<'c, Q>>,
 ) -> Result<()> {
-    let (x, rows, mut out) = (x.into().erase(), rows.into(), out.into().erase());
+    let x = x.into().erase();
+    let rows = rows.into();
+    let mut out = out.into().erase();
     let op = ctx.op("quantize_unzip")?;
     rows.expect_operands(op, x, out.codes.view())?;
     expect_row_blocks(op, "out", out.scheme)?;
@@ -231,7 +234,9 @@ pub fn dequantize<'a, 'b, Q: Fp8, Out: Float>(
     out: impl Into<ViewMut<'b, Out>>,
     options: DequantizeOptions<'_>,
 ) -> Result<()> {
-    let (x, mut out, stop_at) = (x.into().erase(), out.into().erase(), options.stop_at);
+    let x = x.into().erase();
+    let mut out = out.into().erase();
+    let stop_at = options.stop_at;
     let op = ctx.op("dequantize")?;
     op.expect_here("x", x.codes)?;
     op.expect("out", out.view(), x.shape())?;
@@ -244,12 +249,14 @@ pub fn dequantize<'a, 'b, Q: Fp8, Out: Float>(
     if out.region.is_empty() {
         return Ok(());
     }
-    let (bytes, rows) = (x.bytes() + out.region.bytes(), out.rows() / x.scheme.members());
+    let bytes = x.bytes() + out.region.bytes();
+    let rows = out.rows() / x.scheme.members();
     op.run(
         || Ok(bytes),
         |backend| {
             (0..x.scheme.members()).try_for_each(|i| {
-                let (x, out) = (x.member(i)?, out.view_mut().slice_rows(i * rows..(i + 1) * rows)?);
+                let x = x.member(i)?;
+                let out = out.view_mut().slice_rows(i * rows..(i + 1) * rows)?;
                 match backend {
                     Backend::Cpu => cpu::dequantize(x, out, stop_at),
                     Backend::Cuda(cuda) => cuda::dequantize(cuda, x, out, stop_at),

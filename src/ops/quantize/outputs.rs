@@ -72,7 +72,8 @@ impl<'a> QuantizeOutputs<'a> {
         for (output, transposed) in self.iter() {
             let name =
                 if transposed && self.untransposed.is_some() { "out_transposed" } else { "out" };
-            let ([rows, cols], members) = (stored(transposed), output.scheme.members());
+            let [rows, cols] = stored(transposed);
+            let members = output.scheme.members();
             ensure!(
                 members == count,
                 "{op}: there are {count} matrices, but `{name}` is a stack of {members}"

@@ -21,7 +21,8 @@ pub(super) fn router(
     let blocks = cpu::row_blocks(ids, rows).zip(cpu::row_blocks(weights, rows));
     blocks.for_each(|((tokens, ids), (_, weights))| {
         let mut scorer = Scorer::new(options.score, experts);
-        let (mut keys, mut group_scores) = (Vec::new(), Vec::new());
+        let mut keys = Vec::new();
+        let mut group_scores = Vec::new();
         let outputs = cpu::rows_mut::<i32, _>(ids).zip(cpu::rows_mut::<f32, _>(weights));
         for (token, (ids, weights)) in tokens.zip(outputs) {
             if !options.padding.host_is_live(token) {
@@ -92,7 +93,8 @@ pub(super) fn router_bwd(
     let blocks = cpu::row_blocks(dlogits.view_mut(), Scorer::task_tokens(experts));
     let errors = blocks.map(|(tokens, dlogits)| {
         let mut scorer = Scorer::new(options.score, experts);
-        let (mut selected, mut error) = (Vec::new(), None);
+        let mut selected = Vec::new();
+        let mut error = None;
         for (token, dlogits) in tokens.zip(cpu::rows_mut::<f32, _>(dlogits)) {
             dlogits.fill(0.0);
             if !options.padding.host_is_live(token) {
@@ -102,7 +104,8 @@ pub(super) fn router_bwd(
             let slots = ids.host_experts(token, &mut error).zip(dweights.row::<f32>(token));
             selected.clear();
             selected.extend(slots.filter_map(|(expert, dweight)| {
-                let (expert, dscore) = (expert?, options.scale * dweight);
+                let expert = expert?;
+                let dscore = options.scale * dweight;
                 Some(SelectedExpert { expert, score: scorer.scores[expert], dscore })
             }));
             if options.normalize {

@@ -156,9 +156,12 @@ pub fn router<'a, 'b, 'c>(
     weights: impl Into<ViewMut<'c, f32>>,
     options: RouterOptions<'_>,
 ) -> Result<()> {
-    let (logits, ids, weights) = (logits.into(), ids.into(), weights.into());
+    let logits = logits.into();
+    let ids = ids.into();
+    let weights = weights.into();
     let op = ctx.op("router")?;
-    let (tokens, topk) = (logits.rows(), ids.cols());
+    let tokens = logits.rows();
+    let topk = ids.cols();
     options.check(op, logits, topk)?;
     op.expect("ids", ids.view(), [tokens, topk])?;
     op.expect("weights", weights.view(), [tokens, topk])?;
@@ -202,9 +205,13 @@ pub fn router_bwd<'a, 'b, 'c, 'd, I: IndexElement>(
     dlogits: impl Into<ViewMut<'d, f32>>,
     options: RouterOptions<'_>,
 ) -> Result<()> {
-    let (logits, ids, dweights) = (logits.into(), ids.into().erase(), dweights.into());
-    let (op, dlogits) = (ctx.op("router_bwd")?, dlogits.into());
-    let ([tokens, experts], topk) = (logits.shape(), ids.cols());
+    let logits = logits.into();
+    let ids = ids.into().erase();
+    let dweights = dweights.into();
+    let op = ctx.op("router_bwd")?;
+    let dlogits = dlogits.into();
+    let [tokens, experts] = logits.shape();
+    let topk = ids.cols();
     options.check(op, logits, topk)?;
     op.expect("ids", ids, [tokens, topk])?;
     op.expect("dweights", dweights, [tokens, topk])?;

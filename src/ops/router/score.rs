@@ -60,7 +60,8 @@ impl Scorer {
 
     /// The derivative of a score by its own logit, with the softmax's total held fixed.
     pub fn derivative(&self, expert: usize, logit: f32) -> f32 {
-        let (score, exponential) = (self.scores[expert], self.exps[expert]);
+        let score = self.scores[expert];
+        let exponential = self.exps[expert];
         match self.kind {
             Score::Softmax => score,
             Score::Sigmoid => exponential / ((1.0 + exponential) * (1.0 + exponential)),
@@ -167,7 +168,8 @@ mod tests {
 
     #[test]
     fn softmax_has_the_same_bits_at_each_level() {
-        let (logits, experts) = (values::<f32>(100 * 77), 77);
+        let logits = values::<f32>(100 * 77);
+        let experts = 77;
         let scores = same_at_each_level(|| {
             let mut scorer = Scorer::new(Score::Softmax, experts);
             let scores = |logits| {
@@ -186,7 +188,8 @@ mod tests {
     #[test]
     fn log1p_is_within_two_ulp() {
         for x in (0..=1f32.to_bits()).step_by(1 << 9).map(f32::from_bits) {
-            let (found, exact) = (log1p_unit(x), f64::from(x).ln_1p() as f32);
+            let found = log1p_unit(x);
+            let exact = f64::from(x).ln_1p() as f32;
             assert!(found.to_bits().abs_diff(exact.to_bits()) <= 2, "ln(1 + {x}) is not {found}");
         }
     }

@@ -17,7 +17,8 @@ pub(super) fn distinct(
     let limit = first_use.len() as i64;
     let mut first_fault = None;
     for position in 0..index.rows() {
-        let (row, value) = (position as i64, index_at(index, position, 0));
+        let row = position as i64;
+        let value = index_at(index, position, 0);
         let fault = match usize::try_from(value).ok().and_then(|token| first_use.get_mut(token)) {
             None => (value != -1).then_some(Fault::OutOfRange { row, value, limit }),
             Some(first @ &mut u32::MAX) => {
@@ -38,10 +39,11 @@ pub(super) fn zip_add(
     y: View<'_, Dyn>,
 ) -> Result<()> {
     let Some(first) = acc.first().filter(|first| !first.region.is_empty()) else { return Ok(()) };
-    let (dtype, chunk_rows) = (first.dtype(), first.rows());
+    let dtype = first.dtype();
+    let chunk_rows = first.rows();
     let task_rows = cpu::task_rows(2 * first.region.row_bytes() + y.region.row_bytes());
-    let (chunks, tokens) =
-        (Vec::from_iter(acc.into_iter().map(SharedRows::new)), window.host_tokens());
+    let chunks = Vec::from_iter(acc.into_iter().map(SharedRows::new));
+    let tokens = window.host_tokens();
     let place = |row| {
         let token = usize::try_from(*tokens.get(row)?).ok()?;
         Some((&chunks[token / chunk_rows], token % chunk_rows))
@@ -67,7 +69,8 @@ fn add<S: Simd, Acc: Format, Y: Format>(simd: S, sums: &mut [Acc], next: *const 
     for (col, y) in (0..).step_by(Pack::<S>::LEN).zip(y.chunks(Pack::<S>::LEN)) {
         cpu::prefetch_across(sums, next, [col, Pack::<S>::LEN], cpu::LOOKAHEAD);
         cpu::prefetch::<S, _>(y, cpu::LOOKAHEAD);
-        let (sum, y) = (Pack::load(simd, &sums[col..]), Pack::load(simd, y));
+        let sum = Pack::load(simd, &sums[col..]);
+        let y = Pack::load(simd, y);
         Sink::new(&mut sums[col..]).push(cpu::lanewise!(sum, y => sum + y));
     }
 }
@@ -90,9 +93,11 @@ mod tests {
 
     #[test]
     fn zip_add_changes_only_the_named_rows_at_each_level() {
-        let (ctx, cols) = (Context::cpu(), 1027);
+        let ctx = Context::cpu();
+        let cols = 1027;
         let index = DistinctIndices::new(&ctx, View::new(&[-1, 1], [2, 1]).unwrap(), 3).unwrap();
-        let (before, y) = (values::<f32>(3 * cols), values::<bf16>(2 * cols));
+        let before = values::<f32>(3 * cols);
+        let y = values::<bf16>(2 * cols);
         let mut expected = before.clone();
         expected[cols..].iter_mut().zip(&y[cols..]).for_each(|(sum, y)| *sum += y.to_f32());
         at_each_level(|| {

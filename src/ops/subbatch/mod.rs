@@ -40,7 +40,8 @@ impl DistinctIndices {
     ) -> Result<Self> {
         let index = index.into();
         let op = ctx.op("DistinctIndices::new")?;
-        let (len, most) = (index.rows(), i32::MAX as usize);
+        let len = index.rows();
+        let most = i32::MAX as usize;
         ensure!(
             len.max(tokens) <= most,
             "{op}: {len} indices into {tokens} tokens; the limit for each is {most}"
@@ -110,7 +111,9 @@ fn check_chunks<'a>(
     chunks: impl ExactSizeIterator<Item = View<'a, Dyn>>,
     cols: usize,
 ) -> Result<usize> {
-    let (count, mut chunk_rows, mut total) = (chunks.len(), None, 0usize);
+    let count = chunks.len();
+    let mut chunk_rows = None;
+    let mut total = 0usize;
     for (i, chunk) in chunks.enumerate() {
         let full = *chunk_rows.get_or_insert(chunk.rows());
         let rows = if i + 1 == count { chunk.rows().min(full) } else { full };
@@ -150,7 +153,8 @@ pub fn tokens_zip_unique_add_subbatch<'a, 'b, 'c, Acc: Float, Y: Float>(
     y: impl Into<View<'c, Y>>,
 ) -> Result<()> {
     let acc: Vec<_> = acc.into_iter().map(|chunk| chunk.into().erase()).collect();
-    let (Distinct { window, tokens, plan }, y) = (index.into(), y.into().erase());
+    let Distinct { window, tokens, plan } = index.into();
+    let y = y.into().erase();
     let op = ctx.op("tokens_zip_unique_add_subbatch")?;
     plan.map_or(Ok(()), |plan| plan.expect_usable(op))?;
     op.expect_here("index", window.tokens)?;

@@ -20,7 +20,8 @@ pub(super) fn swiglu(
     out: SwigluOutput<'_>,
     stop_at: Option<&Plan>,
 ) -> Result<()> {
-    let ([rows, cols], read_bytes) = (inputs.gate.shape(), 2 * inputs.gate.region.row_bytes());
+    let [rows, cols] = inputs.gate.shape();
+    let read_bytes = 2 * inputs.gate.region.row_bytes();
     let live = live_rows(rows, stop_at);
     let mut outputs = match out {
         SwigluOutput::Fp8(outputs) => outputs,
@@ -86,9 +87,11 @@ fn activate_rows<S: Simd, X: Format, Out: Format, const CLAMPS: bool>(
     ahead: usize,
     mut out: Sink<'_, Out>,
 ) {
-    let (order, len, limit) = (LaneOrder::best_for::<X>(simd), Pack::<S>::LEN, inputs.limit);
-    let (mut sigmoids, [mut spare_gate, mut spare_up]) =
-        (Sigmoids::new(simd), [MaybeUninit::uninit(); 2]);
+    let order = LaneOrder::best_for::<X>(simd);
+    let len = Pack::<S>::LEN;
+    let limit = inputs.limit;
+    let mut sigmoids = Sigmoids::new(simd);
+    let [mut spare_gate, mut spare_up] = [MaybeUninit::uninit(); 2];
     for row in rows {
         let weight = inputs.weights.map_or(1.0, |weights| weights.row(row)[0]);
         let [gate, up] = [inputs.gate, inputs.up].map(|x| &x.row::<X>(row)[cols.clone()]);
@@ -100,8 +103,8 @@ fn activate_rows<S: Simd, X: Format, Out: Format, const CLAMPS: bool>(
                 let col = number * len;
                 cpu::prefetch::<S, _>(gate, ahead.wrapping_add(col * size_of::<X>()));
                 cpu::prefetch::<S, _>(up, ahead.wrapping_add(col * size_of::<X>()));
-                let (mut g, mut u) =
-                    (order.load(&gates[col..][..len]), order.load(&ups[col..][..len]));
+                let mut g = order.load(&gates[col..][..len]);
+                let mut u = order.load(&ups[col..][..len]);
                 if CLAMPS {
                     g = cpu::lanewise!(g => cpu::at_most::<S>(g, limit));
                     u = cpu::lanewise!(u => clamp_up::<S>(u, limit));
@@ -139,8 +142,9 @@ impl<S: Simd> Sigmoids<S> {
         if !Self::STAGED {
             return;
         }
-        let (order, len, mut spare) =
-            (LaneOrder::best_for::<X>(self.simd), Pack::<S>::LEN, MaybeUninit::uninit());
+        let order = LaneOrder::best_for::<X>(self.simd);
+        let len = Pack::<S>::LEN;
+        let mut spare = MaybeUninit::uninit();
         let gates = cpu::padded::<X, SIGMOID_CHUNK>(gate, &mut spare);
         for number in 0..gate.len().min(SIGMOID_CHUNK).div_ceil(len) {
             let mut g = order.load(&gates[number * len..][..len]);
@@ -209,7 +213,8 @@ mod tests {
 
     #[test]
     fn fp8_is_the_quantised_f32_result_at_each_level() {
-        let (ctx, (x, shape)) = (Context::cpu(), every_gate(1219, 0.7));
+        let ctx = Context::cpu();
+        let (x, shape) = every_gate(1219, 0.7);
         let scheme = Scheme::new(Block::B1x128, Recipe::Paddle);
         at_each_level(|| {
             let [mut fused, mut apart] =

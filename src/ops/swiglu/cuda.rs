@@ -19,7 +19,8 @@ pub(super) fn swiglu(
         weights: abi::MatrixArg::optional(weights),
         limit,
     };
-    let (shape, row_limit) = (gate.shape(), stop_at.map(Plan::num_rows));
+    let shape = gate.shape();
+    let row_limit = stop_at.map(Plan::num_rows);
     let (name, (grid, tile_grid), region, out) = match &mut out {
         SwigluOutput::Plain(out) => {
             let arg = abi::QuantizedArg { codes: out.region.into(), scales: abi::ScalesArg::NONE };

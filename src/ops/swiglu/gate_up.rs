@@ -21,7 +21,8 @@ pub struct GateUpMut<'a, T> {
 impl<'a, T> GateUp<'a, T> {
     /// The gate and up, checked to have one shape and to be in the context's memory.
     pub(super) fn split(self, op: Op<'_>, argument: &str) -> Result<[View<'a, Dyn>; 2]> {
-        let (first, cols) = (self.first.erase(), self.first.cols());
+        let first = self.first.erase();
+        let cols = self.first.cols();
         op.expect_here(argument, first)?;
         if let Some(up) = self.up {
             op.expect(format_args!("{argument}.1"), up, first.shape())?;

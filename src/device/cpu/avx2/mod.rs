@@ -75,7 +75,10 @@ impl<S: Simd> Avx2<S> {
     /// places.
     #[inline(always)]
     pub fn exchange(self, Pack([a, b, c, d]): Pack<S>) -> Pack<S> {
-        let (a, b, c, d) = (self.raw(a), self.raw(b), self.raw(c), self.raw(d));
+        let a = self.raw(a);
+        let b = self.raw(b);
+        let c = self.raw(c);
+        let d = self.raw(d);
         // SAFETY: `self` proves AVX2.
         unsafe {
             Pack([
@@ -176,7 +179,8 @@ impl<S: Simd> Avx2<S> {
     /// `bound` where it is less than `x`, and else `x`.
     #[inline(always)]
     pub fn at_most(self, x: S::f32s, bound: S::f32s) -> S::f32s {
-        let (x, bound) = (bytemuck::cast(self.raw(x)), bytemuck::cast(self.raw(bound)));
+        let x = bytemuck::cast(self.raw(x));
+        let bound = bytemuck::cast(self.raw(bound));
         // SAFETY: `self` proves AVX2.
         self.vector(bytemuck::cast(unsafe { _mm256_min_ps(bound, x) }))
     }
@@ -184,7 +188,8 @@ impl<S: Simd> Avx2<S> {
     /// `bound` where it is greater than `x`, and else `x`.
     #[inline(always)]
     pub fn at_least(self, x: S::f32s, bound: S::f32s) -> S::f32s {
-        let (x, bound) = (bytemuck::cast(self.raw(x)), bytemuck::cast(self.raw(bound)));
+        let x = bytemuck::cast(self.raw(x));
+        let bound = bytemuck::cast(self.raw(bound));
         // SAFETY: `self` proves AVX2.
         self.vector(bytemuck::cast(unsafe { _mm256_max_ps(bound, x) }))
     }

@@ -29,7 +29,8 @@ impl<S: Simd> Avx2<S> {
 
         let values = f32::widen(self.0, &const { values::<Q>() });
         let [a, b, c, d] = lanewise!(values => values * scale).0;
-        let (first, second) = (self.round_to_bf16(a, b), self.round_to_bf16(c, d));
+        let first = self.round_to_bf16(a, b);
+        let second = self.round_to_bf16(c, d);
         // SAFETY: `self` proves AVX2.
         unsafe {
             let low = self.raw(self.bytes([first & 0xFF, second & 0xFF]));
@@ -42,8 +43,8 @@ impl<S: Simd> Avx2<S> {
             for i in 0..QUANT_BLOCK / 32 {
                 let codes = self.ordered(vector(self.0, codes, i));
                 // A look-up gives zero where the index has its top bit set.
-                let (least, next) =
-                    (self.raw((codes & 0x7F) + 0x70), self.raw((codes & 0x7F) - 16));
+                let least = self.raw((codes & 0x7F) + 0x70);
+                let next = self.raw((codes & 0x7F) - 16);
                 let low = _mm256_or_si256(
                     _mm256_shuffle_epi8(least_low, least),
                     _mm256_shuffle_epi8(next_low, next),
@@ -65,7 +66,8 @@ impl<S: Simd> Avx2<S> {
 
 /// The values of the first 32 codes, so arranged that 16 end up in each half of a vector.
 const fn values<Q: Code>() -> [f32; 32] {
-    let (mut values, mut i) = ([0.0; 32], 0);
+    let mut values = [0.0; 32];
+    let mut i = 0;
     while i < 32 {
         values[i] = Q::LAYOUT.magnitude((i / 4 % 2 * 16 + i / 8 * 4 + i % 4) as u8);
         i += 1;
@@ -76,7 +78,8 @@ const fn values<Q: Code>() -> [f32; 32] {
 /// What the high four bits of a code add to the high byte of the product: its sign, and the binades
 /// beyond the first 32 codes. That byte counts pairs of them.
 const fn raises<Q: Code>() -> [u8; 16] {
-    let (mut raises, mut i) = ([0; 16], 0);
+    let mut raises = [0; 16];
+    let mut i = 0;
     while i < 16 {
         raises[i as usize] =
             i / 8 * 0x80 + (i % 8u8).saturating_sub(1) * (8 >> Q::LAYOUT.mantissa_bits);

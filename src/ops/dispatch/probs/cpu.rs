@@ -9,7 +9,8 @@ pub(super) fn slots_to_rows<T: Float>(
     plan: &Plan,
     mut out: ViewMut<'_, T>,
 ) -> Result<()> {
-    let (slot_row, rows) = (plan.slot_row(), out.rows());
+    let slot_row = plan.slot_row();
+    let rows = out.rows();
     (0..rows).for_each(|row| out.row_mut(row)[0] = T::zeroed());
     for token in 0..plan.tokens() {
         for (&row, &value) in slot_row.row::<i32>(token).iter().zip(slots.row::<T>(token)) {
@@ -31,7 +32,8 @@ pub(super) fn rows_to_slots<T: Float>(
     for piece in pieces {
         starts.push(starts[starts.len() - 1] + piece.rows());
     }
-    let (slot_row, rows) = (plan.slot_row(), starts[pieces.len()]);
+    let slot_row = plan.slot_row();
+    let rows = starts[pieces.len()];
     for token in 0..plan.tokens() {
         for (&row, out) in slot_row.row::<i32>(token).iter().zip(out.row_mut::<T>(token)) {
             *out = within(row, rows).map_or(T::zeroed(), |row| {
@@ -53,7 +55,9 @@ fn for_each_expert(
     let mut first_fault = None;
     for token in 0..ids.rows() {
         for k in 0..ids.cols() {
-            let (row, value, limit) = (token as i64, index_at(ids, token, k), experts as i64);
+            let row = token as i64;
+            let value = index_at(ids, token, k);
+            let limit = experts as i64;
             if value == -1 {
                 continue;
             } else if !(0..limit).contains(&value) {

@@ -32,7 +32,8 @@ impl<'a, I: IndexElement> From<&'a Matrix<I>> for ExpertIds<'a> {
 impl<'a> ExpertIds<'a> {
     /// The ids, checked together with the `[T, E]` argument that they index.
     fn checked<T>(self, op: Op<'_>, argument: &str, dense: View<'_, T>) -> Result<View<'a, Dyn>> {
-        let ([tokens, topk], experts) = (self.0.shape(), dense.cols());
+        let [tokens, topk] = self.0.shape();
+        let experts = dense.cols();
         expect_topk(op, topk)?;
         expect_experts(op, argument, experts)?;
         op.expect_here("ids", self.0)?;

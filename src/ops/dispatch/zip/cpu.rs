@@ -37,7 +37,9 @@ fn zip_rows<Y: Format, Out: Format>(
     if out.region.is_empty() {
         return;
     }
-    let (slot_row, cols, stores) = (plan.slot_row(), y.cols(), Stores::for_output(out.view()));
+    let slot_row = plan.slot_row();
+    let cols = y.cols();
+    let stores = Stores::for_output(out.view());
     let append_rows = |rows: &mut Vec<_>, token| {
         let first = rows.len();
         rows.extend(slot_row.row(token).iter().enumerate().filter_map(|(k, &row)| {
@@ -73,7 +75,8 @@ fn zip_rows<Y: Format, Out: Format>(
             }
 
             let mut passes = rows[..count].chunks(ROWS_AT_ONCE);
-            let (last, mut started) = (passes.next_back().unwrap_or_default(), false);
+            let last = passes.next_back().unwrap_or_default();
+            let mut started = false;
             let (mut partial, mut spare) = (a.as_mut_slice(), b.as_mut_slice());
             for pass in passes {
                 sum_rows(started.then_some(partial), pass, cols, false, Sink::new(spare));
@@ -106,8 +109,9 @@ fn sum<S: Simd, Y: Format, Out: Format>(
     last: bool,
     mut out: Sink<'_, Out>,
 ) {
-    let (order, len, mut spare) =
-        (LaneOrder::best_for::<Y>(simd), Pack::<S>::LEN, MaybeUninit::uninit());
+    let order = LaneOrder::best_for::<Y>(simd);
+    let len = Pack::<S>::LEN;
+    let mut spare = MaybeUninit::uninit();
     // The sums of a third pack would not find registers.
     let step = STEP.min(2 * len);
     for col in (0..cols).step_by(step) {
@@ -125,12 +129,14 @@ fn sum<S: Simd, Y: Format, Out: Format>(
             let pairs = sums.iter_mut().zip(packs);
             if let Some(weight) = weight {
                 for (out, y) in pairs {
-                    let (sum, y) = (*out, order.load(y));
+                    let sum = *out;
+                    let y = order.load(y);
                     *out = cpu::lanewise!(y, sum => y.mul_add_precise(weight, sum));
                 }
             } else {
                 for (out, y) in pairs {
-                    let (sum, y) = (*out, order.load(y));
+                    let sum = *out;
+                    let y = order.load(y);
                     *out = cpu::lanewise!(y, sum => sum + y);
                 }
             }
@@ -149,10 +155,13 @@ mod tests {
 
     #[test]
     fn zip_fuses_and_goes_by_expert_at_each_level() {
-        let (ctx, cols) = (Context::cpu(), 4099);
-        let (ids, experts) = ([2, -1, 0, 9, 1, 7, 8, 3, 6, 5, 4], 10);
+        let ctx = Context::cpu();
+        let cols = 4099;
+        let ids = [2, -1, 0, 9, 1, 7, 8, 3, 6, 5, 4];
+        let experts = 10;
         let plan = ops::plan(&ctx, View::new(&ids, [1, 11]).unwrap(), PlanOptions::new(experts));
-        let (plan, y) = (plan.unwrap(), values::<f32>(experts * cols));
+        let plan = plan.unwrap();
+        let y = values::<f32>(experts * cols);
         let weight_of = |expert| 1.0 / (expert + 1) as f32;
         let weights = ids.map(weight_of);
         let weighted = ZipOptions::default().weights(View::new(&weights, [1, 11]).unwrap());

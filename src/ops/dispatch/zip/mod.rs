@@ -73,7 +73,8 @@ pub fn unzip_bwd<'a, 'b, Out: Float, X: Float>(
     plan: &Plan,
     dx: impl Into<ViewMut<'b, X>>,
 ) -> Result<()> {
-    let (dout, dx) = (dout.into().erase(), dx.into().erase());
+    let dout = dout.into().erase();
+    let dx = dx.into().erase();
     sum(ctx, ["unzip_bwd", "dout", "dx"], dout, plan, dx, ZipOptions::default())
 }
 

@@ -23,7 +23,9 @@ pub(super) fn zip_bwd(op: Op<'_>, plan: &Plan, operands: ZipBwdOperands<'_>) -> 
 /// Goes through `dout`, so that each token comes from memory once and then from the cache.
 fn by_token<Out: Format, Y: Format>(plan: &Plan, operands: ZipBwdOperands<'_>) {
     let ZipBwdOperands { dout, weights, y, mut dy, dweights } = operands;
-    let (slot_row, rows, stores) = (plan.slot_row(), dy.rows(), Stores::for_output(dy.view()));
+    let slot_row = plan.slot_row();
+    let rows = dy.rows();
+    let stores = Stores::for_output(dy.view());
     let token_bytes = dout.region.row_bytes() + 2 * plan.topk() * dy.region.row_bytes();
     let row_after = |token: usize, k: usize| {
         let slots = (token..plan.tokens().min(token + 2)).flat_map(|token| slot_row.row(token));
@@ -66,8 +68,11 @@ fn one_slot<S: Simd, Out: Format, Y: Format>(
     y: Option<[&[Y]; 2]>,
     mut dy: Sink<'_, Y>,
 ) -> f32 {
-    let (order, len, mut dot) = (LaneOrder::best_for::<Y>(simd), Pack::<S>::LEN, RowSum::ZERO);
-    let (mut spare_dout, mut spare_y) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let order = LaneOrder::best_for::<Y>(simd);
+    let len = Pack::<S>::LEN;
+    let mut dot = RowSum::ZERO;
+    let mut spare_dout = MaybeUninit::uninit();
+    let mut spare_y = MaybeUninit::uninit();
     let cols = (0..dout.len()).step_by(STEP);
     // In a loop of its own, this leaves the registers to the products.
     let Some([y, next]) = y else {
@@ -114,7 +119,9 @@ mod tests {
 
     #[test]
     fn the_sum_has_the_documented_order_at_each_level() {
-        let (ctx, cols, mut rng) = (Context::cpu(), 4099, fastrand::Rng::with_seed(1));
+        let ctx = Context::cpu();
+        let cols = 4099;
+        let mut rng = fastrand::Rng::with_seed(1);
         let plan = ops::plan(&ctx, View::new(&[0], [1, 1]).unwrap(), PlanOptions::new(1)).unwrap();
         let [dout, y] = [(); 2].map(|()| Vec::from_iter((0..cols).map(|_| rng.f32() - 0.5)));
         let mut sums = [0.0; 64];
@@ -127,7 +134,8 @@ mod tests {
         let [dout, y] = [&dout, &y].map(|row| View::new(row, [1, cols]).unwrap());
         let options = ZipOptions::default().weights(View::new(&[0.3], [1, 1]).unwrap());
         at_each_level(|| {
-            let (mut dy, mut dweight) = (vec![1.0; cols], [1.0]);
+            let mut dy = vec![1.0; cols];
+            let mut dweight = [1.0];
             let grads = ZipGrads::new(ViewMut::new(&mut dy, [1, cols]).unwrap())
                 .dweights(ViewMut::new(&mut dweight, [1, 1]).unwrap(), y);
             ops::zip_bwd(&ctx, dout, &plan, grads, options).unwrap();

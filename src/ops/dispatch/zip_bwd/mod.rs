@@ -81,7 +81,8 @@ pub fn zip_bwd<'a, Out: Float, Y: Float>(
     grads: ZipGrads<'_, Y>,
     options: ZipOptions<'_>,
 ) -> Result<()> {
-    let (dout, dy) = (dout.into().erase(), grads.dy.erase());
+    let dout = dout.into().erase();
+    let dy = grads.dy.erase();
     let op = ctx.op("zip_bwd")?;
     plan.expect_usable(op)?;
     op.expect("dout", dout, [plan.tokens(), dout.cols()])?;

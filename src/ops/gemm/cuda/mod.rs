@@ -61,9 +61,11 @@ pub(super) fn row_gemm(
     gemm: RowGemm<'_>,
 ) -> Result<()> {
     let RowGemm { x, direction, groups, epilogue, mut out, .. } = gemm;
-    let (ctx, [rows, cols]) = (op.context(), out.data.shape());
+    let ctx = op.context();
+    let [rows, cols] = out.data.shape();
     if let Some((scales, scheme)) = &mut out.scales {
-        let (codes, scales) = (out.data.view_mut(), scales.view_mut());
+        let codes = out.data.view_mut();
+        let scales = scales.view_mut();
         QuantizedViewMut { codes, scales, scheme: *scheme }.clear_gaps(ctx)?;
     }
     let major = if direction == Direction::Forward { abi::kMajorK } else { abi::kMajorMn };

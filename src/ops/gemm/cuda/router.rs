@@ -172,7 +172,8 @@ pub(in crate::ops::gemm) fn add_wgrad(
     x: View<'_, Dyn>,
     dweight: ViewMut<'_, f32>,
 ) -> Result<()> {
-    let (ctx, [experts, hidden]) = (op.context(), dweight.shape());
+    let ctx = op.context();
+    let [experts, hidden] = dweight.shape();
     // The kernels number at most `kMaxExperts` groups.
     let split_tokens =
         SPLIT_K_TOKENS * x.rows().div_ceil(SPLIT_K_TOKENS * abi::kMaxExperts as usize);

@@ -43,7 +43,8 @@ pub(super) fn gemm(
     mut accumulate: Accumulate,
     packed: &mut [f32],
 ) -> Result<()> {
-    let ([rows, k], (packed_a, packed_b)) = (a.shape(), packed.split_at_mut(MC * KC));
+    let [rows, k] = a.shape();
+    let (packed_a, packed_b) = packed.split_at_mut(MC * KC);
     let k_block = |first: usize| first.min(k)..k.min(first + KC);
     let part_of_a = |row: usize, k_index| a.part(row..rows.min(row + MC), k_block(k_index));
     for k_index in (0..k).step_by(KC) {
@@ -140,7 +141,8 @@ impl MacroKernel<'_> {
 
     #[inline(always)]
     fn run_with_width<S: Simd, const V: usize>(mut self, simd: S) {
-        let (width, [rows, cols]) = (V * S::f32s::LEN, self.out.shape());
+        let width = V * S::f32s::LEN;
+        let [rows, cols] = self.out.shape();
         let (a_panels, _) = self.packed_a.as_chunks::<KC>().0.as_chunks::<MR>();
         let mut out = rows_mut::<f32, _>(self.out);
         for a_panel in &a_panels[..rows.div_ceil(MR)] {
@@ -168,7 +170,8 @@ fn micro_kernel<S: Simd, const V: usize>(
     a_panel: &[[f32; KC]; MR],
     b_panel: &[f32],
 ) -> [[S::f32s; V]; MR] {
-    let (lanes, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    let lanes = S::f32s::LEN;
+    let zero = S::f32s::splat(simd, 0.0);
     let mut sums = [[zero; V]; MR];
     for (k_index, values) in (0..KC).zip(b_panel.chunks_exact(V * lanes)) {
         let mut b = [zero; V];

@@ -29,7 +29,8 @@ thread_local! {
 /// The groups' rows must not overlap.
 pub(super) fn grouped_gemm(problem: GroupedGemm<'_>) -> Result<()> {
     let GroupedGemm { groups, a, b, out, accumulate, affine } = problem;
-    let (k, cols) = (a.shape()[1], out.cols());
+    let k = a.shape()[1];
+    let cols = out.cols();
     let all_rows: usize = groups.iter().map(|group| group.rows.len()).sum();
     let across = cols.div_ceil(NC);
     let share = (all_rows * across).div_ceil(2 * rayon::current_num_threads());
@@ -38,16 +39,21 @@ pub(super) fn grouped_gemm(problem: GroupedGemm<'_>) -> Result<()> {
 
     // Small GEMMs stay on the caller's thread.
     let tasks = |count: usize| if all_rows * across <= least { count.max(1) } else { 1 };
-    let (per_task, out) = (tasks(groups.len()), out.region);
+    let per_task = tasks(groups.len());
+    let out = out.region;
     groups.par_iter().with_min_len(per_task).with_max_len(per_task).try_for_each(|group| {
-        let (b, rows) = (b(group.expert)?, &group.rows);
+        let b = b(group.expert)?;
+        let rows = &group.rows;
         let height = rows.len().div_ceil(rows.len().div_ceil(most_rows).max(1));
         let height = height.max(1).next_multiple_of(MC);
         let down = rows.len().div_ceil(height);
-        let (tiles, per_task) = ((0..down * across).into_par_iter(), tasks(down * across));
+        let tiles = (0..down * across).into_par_iter();
+        let per_task = tasks(down * across);
         tiles.with_min_len(per_task).with_max_len(per_task).try_for_each(|number| {
-            let (row, col) = (rows.start + number / across * height, number % across * NC);
-            let (rows, cols) = (row..rows.end.min(row + height), col..cols.min(col + NC));
+            let row = rows.start + number / across * height;
+            let col = number % across * NC;
+            let rows = row..rows.end.min(row + height);
+            let cols = col..cols.min(col + NC);
             let operands = [a.part(rows.clone(), 0..k)?, b.part(0..k, cols.clone())?];
             let affine = affine.part(group.expert, rows.clone(), cols.clone())?;
             let out = out.slice_rows(rows)?.slice_cols(cols)?;
@@ -74,7 +80,8 @@ fn tile(
         rows_mut(out).enumerate().for_each(|(row, sums)| affine.apply(row, sums));
         return Ok(());
     }
-    let ([rows, cols], out) = (out.shape(), out.typed::<bf16>()?);
+    let [rows, cols] = out.shape();
+    let out = out.typed::<bf16>()?;
     let sums = &mut sums[..rows * cols];
     kernel::gemm(operands, ViewMut::new(sums, [rows, cols])?, Accumulate::No, packed)?;
     for (row, (sums, out)) in sums.chunks_mut(cols).zip(rows_mut(out)).enumerate() {

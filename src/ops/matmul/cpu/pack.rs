@@ -78,7 +78,8 @@ fn transposed<S: Simd, T: Widen, const W: usize, const LANES: usize>(
     block: View<'_, T>,
     out: &mut [f32],
 ) {
-    let (tiles, place) = (block.cols() / LANES, |row| row / W * panel_step(W) + row % W);
+    let tiles = block.cols() / LANES;
+    let place = |row| row / W * panel_step(W) + row % W;
     let whole_rows = block.rows() / LANES * LANES;
     for first in (0..whole_rows).step_by(LANES) {
         let mut rows: [&[[T; LANES]]; LANES] = [&[]; LANES];

@@ -63,7 +63,8 @@ impl Case {
         for Group { expert, rows } in &groups {
             for (row, col) in rows.clone().flat_map(|row| (0..n).map(move |col| (row, col))) {
                 let add = |sum: f32, k_index| {
-                    let (a, b) = (a.at(row, k_index), b[*expert].at(k_index, col));
+                    let a = a.at(row, k_index);
+                    let b = b[*expert].at(k_index, col);
                     if fused { a.mul_add(b, sum) } else { a * b + sum }
                 };
                 let partials = (0..k).step_by(KC).map(|at| (at..k.min(at + KC)).fold(0.0, add));

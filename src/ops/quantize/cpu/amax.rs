@@ -21,11 +21,13 @@ pub(super) fn block_amax<S: Simd, X: Format, const WIDTH: usize, const SKIP_NAN:
 ) {
     /// The most vectors that a segment has.
     const MAX_VECTORS: usize = QUANT_BLOCK / 4;
-    let (zero, lanes) = (S::u8s::splat(simd, 0), S::u8s::LEN / size_of::<X>());
+    let zero = S::u8s::splat(simd, 0);
+    let lanes = S::u8s::LEN / size_of::<X>();
     let mut spare = MaybeUninit::uninit();
     if WIDTH == 1 {
         for (segment, out) in out.chunks_exact_mut(QUANT_BLOCK).enumerate() {
-            let (mut maxima, mut out) = ([zero; MAX_VECTORS], Sink::new(out));
+            let mut maxima = [zero; MAX_VECTORS];
+            let mut out = Sink::new(out);
             let maxima = &mut maxima[..QUANT_BLOCK / lanes];
             for x in panel.down(segment) {
                 update_maxima::<S, X, SKIP_NAN>(simd, cpu::padded(x, &mut spare), maxima);
@@ -41,7 +43,8 @@ pub(super) fn block_amax<S: Simd, X: Format, const WIDTH: usize, const SKIP_NAN:
         return;
     }
 
-    let (blocks, mut first_row) = (QUANT_BLOCK / WIDTH, panel.along(0).enumerate());
+    let blocks = QUANT_BLOCK / WIDTH;
+    let mut first_row = panel.along(0).enumerate();
     for out in out.as_chunks_mut::<AMAX_BATCH>().0 {
         let mut amaxes = [S::f32s::splat(simd, 1.0).bitcast::<S::i32s>(); AMAX_BATCH];
         for (amaxes, (segment, x)) in amaxes.chunks_exact_mut(blocks).zip(&mut first_row) {
@@ -72,10 +75,11 @@ fn update_maxima<S: Simd, X: Format, const SKIP_NAN: bool>(
 ) {
     let vectors = size_of_val(segment) / S::u8s::LEN;
     for number in 0..vectors {
-        let (x, maximum) =
-            (cpu::vector(simd, segment, number), &mut maxima[number * maxima.len() / vectors]);
+        let x = cpu::vector(simd, segment, number);
+        let maximum = &mut maxima[number * maxima.len() / vectors];
         *maximum = if X::IS_BF16 {
-            let (x, maximum) = (x.bitcast::<S::i16s>() & i16::MAX, maximum.bitcast::<S::i16s>());
+            let x = x.bitcast::<S::i16s>() & i16::MAX;
+            let maximum = maximum.bitcast::<S::i16s>();
             if SKIP_NAN {
                 x.simd_gt(0x7F80).select(maximum, maximum.max(x))
             } else {
@@ -83,7 +87,8 @@ fn update_maxima<S: Simd, X: Format, const SKIP_NAN: bool>(
             }
             .to_bytes()
         } else {
-            let (x, maximum) = (x.bitcast::<S::i32s>() & i32::MAX, maximum.bitcast::<S::i32s>());
+            let x = x.bitcast::<S::i32s>() & i32::MAX;
+            let maximum = maximum.bitcast::<S::i32s>();
             if SKIP_NAN {
                 x.simd_gt(0x7F80_0000).select(maximum, maximum.max(x))
             } else {

@@ -31,18 +31,20 @@ pub(in crate::ops) fn for_each_block_row<Write: FnMut(&mut BlockRow) -> Result<(
     (source, read_bytes): (DType, usize),
     new_task: impl Fn() -> Write + Sync,
 ) -> Result<()> {
-    let (codes, scheme) = (out.codes.slice_rows(..rows)?, out.scheme);
+    let codes = out.codes.slice_rows(..rows)?;
+    let scheme = out.scheme;
     let all_scales = &ScalesMut::new(out.scales, scheme.layout());
     let [block_rows, block_cols] = scheme.block().shape();
     let spec = QuantizeSpec { codes: codes.dtype(), block_cols, recipe: scheme.recipe(), source };
-    let (stores, cols) = (Stores::for_output(codes.view()), codes.cols());
-    let (blocks_down, blocks) =
-        (cpu::task_rows(read_bytes + cols).div_ceil(block_rows), cols.div_ceil(block_cols));
+    let stores = Stores::for_output(codes.view());
+    let cols = codes.cols();
+    let blocks_down = cpu::task_rows(read_bytes + cols).div_ceil(block_rows);
+    let blocks = cols.div_ceil(block_cols);
     let scratch = || (Box::new(Quantizer::new(spec)), Vec::new(), new_task());
     let tasks = cpu::row_blocks(codes, blocks_down * block_rows);
     tasks.try_for_each_init(scratch, |(quantizer, scales, write), (rows, codes)| {
-        let (writer, is) =
-            (stores.writer(), rows.start / block_rows..rows.end.div_ceil(block_rows));
+        let writer = stores.writer();
+        let is = rows.start / block_rows..rows.end.div_ceil(block_rows);
         let mut sinks: Vec<_> = cpu::rows_mut(codes).map(|row| writer.sink(row)).collect();
         scales.resize(is.len() * blocks, 0.0);
         let block_row_outputs = sinks.chunks_mut(block_rows).zip(scales.chunks_mut(blocks));
@@ -67,7 +69,8 @@ impl BlockRow<'_, '_> {
 
     /// The columns of each panel.
     pub fn panels(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (cols, step) = (self.cols, self.panel_cols());
+        let cols = self.cols;
+        let step = self.panel_cols();
         (0..cols).step_by(step).map(move |start| start..cols.min(start + step))
     }
 
@@ -86,7 +89,8 @@ impl BlockRow<'_, '_> {
         x: View<'_, Dyn>,
         [first, next]: [usize; 2],
     ) -> Result<()> {
-        let (size, rows) = (x.dtype().size(), self.codes.len());
+        let size = x.dtype().size();
+        let rows = self.codes.len();
         let to_next = next.wrapping_sub(first).wrapping_mul(x.region.stride_bytes());
         let x = x.slice_rows(first..first + rows)?;
         // The whole next panel must arrive in time.
@@ -113,7 +117,8 @@ mod tests {
 
     #[test]
     fn blocks_round_trip_by_the_formula_at_each_level() {
-        let (ctx, shape @ [rows, cols]) = (Context::cpu(), [131, 1219]);
+        let ctx = Context::cpu();
+        let shape @ [rows, cols] = [131, 1219];
         let mut x = values::<f32>(rows * cols);
         // One huge value would leave nothing to see in the rest of a 128x128 block.
         x[cols..].iter_mut().filter(|x| x.abs() > 8.0).for_each(|x| *x = 1.0);

@@ -99,7 +99,8 @@ pub(in crate::ops) fn quantize_block_tiles(
             Some(TileWriter::new(out?, transposed, dtype, offsets))
         }));
 
-    let (rows, cols) = (live_rows(x.rows(), stop_at), x.cols());
+    let rows = live_rows(x.rows(), stop_at);
+    let cols = x.cols();
     let across = cols.div_ceil(task_cols);
     let corner = |task: usize| [task / across * task_rows, task % across * task_cols];
     let place = |[row, col]: [usize; 2]| {
@@ -120,8 +121,8 @@ pub(in crate::ops) fn quantize_block_tiles(
             // The next task mostly falls to the same thread.
             let next = corners.peek().copied().unwrap_or(corner(task + 1));
             let ahead = place(next).wrapping_sub(place([row, col]));
-            let (rows, cols) =
-                (row..bottom.min(row + QUANT_BLOCK), col..right.min(col + QUANT_BLOCK));
+            let rows = row..bottom.min(row + QUANT_BLOCK);
+            let cols = col..right.min(col + QUANT_BLOCK);
             let tile = BlockTile {
                 rows: rows.clone(),
                 cols: cols.clone(),
@@ -166,8 +167,9 @@ pub(in crate::ops) fn quantize_block_tiles(
 impl<'a> TileSource<'a> {
     /// The values of a block tile, in place or else staged.
     fn tile(self, BlockTile { rows, cols, ahead, values }: BlockTile<'a>) -> Result<View<'a, Dyn>> {
-        let (values, shape, width) =
-            (&mut values[..rows.len() * QUANT_BLOCK], [rows.len(), QUANT_BLOCK], cols.len());
+        let values = &mut values[..rows.len() * QUANT_BLOCK];
+        let shape = [rows.len(), QUANT_BLOCK];
+        let width = cols.len();
         match self {
             Self::Plain(x) => return x.slice_rows(rows)?.slice_cols(cols),
             Self::Quantized(x) if fits_bf16(&x, [rows.clone(), cols.clone()]) => {
@@ -232,7 +234,8 @@ impl<'a> TileWriter<'a> {
         ahead: usize,
         codes: &mut CodeTile,
     ) -> Result<()> {
-        let (block_rows, block_cols) = (self.block_rows, self.spec.block_cols);
+        let block_rows = self.block_rows;
+        let block_cols = self.spec.block_cols;
         let panel_rows = if block_rows == 1 { QUANT_BLOCK } else { block_rows };
         let out = &mut [Sink::new(codes.as_flattened_mut())];
         for first in (0..values.rows()).step_by(panel_rows) {
@@ -259,8 +262,8 @@ impl<'a> TileWriter<'a> {
         let mut matrix = self.codes;
         if let Some(offsets) = self.groups {
             let next = offsets.partition_point(|&offset| offset as usize <= cols.start);
-            let (first, width) =
-                (offsets[next - 1] as usize, (offsets[next] - offsets[next - 1]) as usize);
+            let first = offsets[next - 1] as usize;
+            let width = (offsets[next] - offsets[next - 1]) as usize;
             matrix = Region {
                 data: matrix.data.wrapping_add(first * matrix.rows),
                 cols: width,

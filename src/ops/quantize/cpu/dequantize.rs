@@ -27,7 +27,8 @@ pub(in crate::ops::quantize) fn dequantize(
 /// Whether the values of this part are all bf16, because its scales are moderate powers of two, or
 /// the zeros of padding.
 pub(super) fn fits_bf16(x: &QuantizedView<'_, Dyn>, [rows, cols]: [Range<usize>; 2]) -> bool {
-    let ([block_rows, block_cols], scales) = (x.scheme.block().shape(), Scales::of(*x));
+    let [block_rows, block_cols] = x.scheme.block().shape();
+    let scales = Scales::of(*x);
     let fits = |scale: f32| {
         scale.to_bits() << 9 == 0 && (scale == 0.0 || cpu::MODERATE_SCALES.contains(&scale))
     };
@@ -57,8 +58,10 @@ fn rescale_rows<S: Simd, Q: Code, Out: Format, const WIDTH: usize>(
     ahead: usize,
     mut out: Sink<'_, Out>,
 ) {
-    let (all_scales, row_shift) = (Scales::of(x), x.scheme.block().shape()[0].ilog2());
-    let (mut spare, mut spare_scales) = (MaybeUninit::uninit(), [0.0; QUANT_BLOCK]);
+    let all_scales = Scales::of(x);
+    let row_shift = x.scheme.block().shape()[0].ilog2();
+    let mut spare = MaybeUninit::uninit();
+    let mut spare_scales = [0.0; QUANT_BLOCK];
     for row in rows {
         let parts = x.codes.row::<Q>(row)[cols.clone()].chunks(QUANT_BLOCK * WIDTH);
         for (j, codes) in (cols.start / WIDTH..).step_by(QUANT_BLOCK).zip(parts) {
@@ -98,7 +101,8 @@ mod tests {
         let edges = [1e-30, 9.9e29, 2f32.powi(-99), 2f32.powi(99), 2f32.powi(-120), 2f32.powi(125)];
         let others = [0.0, -2.0, 1e-37, 1e-40, 1e37, f32::INFINITY, f32::NAN];
         let firsts = [&ordinary[..], &edges, &others].concat();
-        let (shape @ [rows, cols], width) = ([firsts.len(), 256 * QUANT_BLOCK], block.shape()[1]);
+        let shape @ [rows, cols] = [firsts.len(), 256 * QUANT_BLOCK];
+        let width = block.shape()[1];
         let code = |i: usize| match (i % cols / QUANT_BLOCK, i % QUANT_BLOCK) {
             (segment, place) if place == segment % QUANT_BLOCK => segment as u8,
             (_, place) => (8 + place * 5 % 113 + place % 2 * 0x80) as u8,
@@ -111,8 +115,8 @@ mod tests {
         let values = converted::<Q, f32>(&codes).into_iter().enumerate();
         let expected = Vec::from_iter(values.map(|(i, x)| bf16::from_f32(x * scales[i / width])));
 
-        let (codes, scales) =
-            (View::new(&codes, shape).unwrap(), View::new(&scales, [rows, cols / width]).unwrap());
+        let codes = View::new(&codes, shape).unwrap();
+        let scales = View::new(&scales, [rows, cols / width]).unwrap();
         let x = QuantizedView::new(codes, scales, Scheme::new(block, Recipe::Paddle)).unwrap();
         at_each_level(|| {
             let mut found = vec![bf16::ONE; rows * cols];

@@ -72,9 +72,10 @@ impl<'a> Panel<'a> {
         );
         let (count, step) =
             if down { (self.rows - row, [1, 0]) } else { (self.segments - segment, self.step) };
-        let (row, col) = (row + segment * self.step[0], segment * self.step[1]);
-        let (start, jump) =
-            (data.cast::<X>().wrapping_add(row * stride + col), step[0] * stride + step[1]);
+        let row = row + segment * self.step[0];
+        let col = segment * self.step[1];
+        let start = data.cast::<X>().wrapping_add(row * stride + col);
+        let jump = step[0] * stride + step[1];
         // SAFETY: in either arrangement, every row and segment within the counts lies within
         // `values`.
         (0..count).map(move |i| unsafe {
@@ -204,8 +205,9 @@ impl Quantizer {
         ahead: usize,
         sinks: &mut [Sink<'_, u8>],
     ) {
-        let (blocks, down, mut spare) =
-            (QUANT_BLOCK / WIDTH, sinks.len() < panel.rows, MaybeUninit::uninit());
+        let blocks = QUANT_BLOCK / WIDTH;
+        let down = sinks.len() < panel.rows;
+        let mut spare = MaybeUninit::uninit();
         assert!(if down {
             sinks.len() == 1 && panel.segments == 1
         } else {
@@ -260,8 +262,8 @@ pub(super) fn scaled_pack<S: Simd, X: Format, const WIDTH: usize>(
     factors: &[f32],
     first: usize,
 ) -> Pack<S> {
-    let (x, factors) =
-        (X::widen(simd, &segment[first..]), spread::<S, WIDTH>(simd, factors, first));
+    let x = X::widen(simd, &segment[first..]);
+    let factors = spread::<S, WIDTH>(simd, factors, first);
     cpu::lanewise!(x, factors => x * factors)
 }
 

@@ -31,13 +31,15 @@ impl ScaleRecipe {
         const EXPONENT: u32 = 0x7F80_0000;
         const LEAST_SCALE: f32 = f32::MIN_POSITIVE / 2.0;
         let Self { recipe, largest_code, largest_source } = self;
-        let (pairs, pow2) = (amax_to_multiplier.iter_mut().zip(scales), recipe.is_pow2());
+        let pairs = amax_to_multiplier.iter_mut().zip(scales);
+        let pow2 = recipe.is_pow2();
 
         if matches!(recipe, Paddle | PaddlePow2 | Te | TePow2) {
             let for_infinity = if matches!(recipe, Te | TePow2) { 1.0 } else { 0.0 };
             let kept_bits = if pow2 { EXPONENT } else { !0 };
             for (value, scale) in pairs {
-                let (amax, m) = (*value, largest_code / *value);
+                let amax = *value;
+                let m = largest_code / *value;
                 let m = if m == f32::INFINITY { largest_source } else { m };
                 let m = if amax == 0.0 { 1.0 } else { m };
                 let m = if amax == f32::INFINITY { for_infinity } else { m };
@@ -116,7 +118,8 @@ fn address(region: &Region, layout: ScaleLayout, i: usize, j: usize) -> *mut u8 
 
 /// The value of each packed scale.
 static UE8M0: [f32; 256] = {
-    let (mut values, mut exponent) = ([f32::NAN; 256], 1);
+    let mut values = [f32::NAN; 256];
+    let mut exponent = 1;
     values[0] = f32::MIN_POSITIVE / 2.0;
     while exponent < 0xFF {
         values[exponent] = f32::from_bits((exponent as u32) << 23);

@@ -27,7 +27,8 @@ fn plain(x: &[f32], [rows, cols]: [usize; 2], scheme: Scheme) -> [E4m3Matrix; 2]
 
 #[track_caller]
 fn assert_same(found: &E4m3Matrix, expected: &E4m3Matrix) {
-    let (ctx, both) = (&Context::cpu(), [found.view(), expected.view()]);
+    let ctx = &Context::cpu();
+    let both = [found.view(), expected.view()];
     let scales = both.map(|matrix| matrix.scales::<f32>().unwrap().to_vec(ctx).unwrap());
     assert_same_bits(&scales[0], &scales[1]);
     let codes = both.map(|matrix| matrix.codes().to_vec(ctx).unwrap());
@@ -48,9 +49,11 @@ fn input([rows, cols]: [usize; 2]) -> Vec<bf16> {
 #[test]
 fn every_form_of_bf16_at_each_level() {
     // More than a batch of block tiles each way, and ragged.
-    let (ctx, shape @ [rows, cols]) = (Context::cpu(), [643, 651]);
+    let ctx = Context::cpu();
+    let shape @ [rows, cols] = [643, 651];
     let narrow = input(shape);
-    let (x, wide) = (View::new(&narrow, shape).unwrap(), converted(&narrow));
+    let x = View::new(&narrow, shape).unwrap();
+    let wide = converted(&narrow);
     for block in [Block::B1x128, Block::B1x32, Block::B128x1, Block::B32x1, Block::B128x128] {
         let scheme = Scheme::new(block, Recipe::DeepSeekPow2);
         let [untransposed, transposed] = plain(&wide, shape, scheme);
@@ -67,8 +70,10 @@ fn every_form_of_bf16_at_each_level() {
 
 #[test]
 fn fp8_is_transposed_through_bf16_only_where_that_is_exact() {
-    let (ctx, shape @ [rows, cols]) = (Context::cpu(), [259, 300]);
-    let (narrow, scheme) = (input(shape), Scheme::new(Block::B1x128, Recipe::PaddlePow2));
+    let ctx = Context::cpu();
+    let shape @ [rows, cols] = [259, 300];
+    let narrow = input(shape);
+    let scheme = Scheme::new(Block::B1x128, Recipe::PaddlePow2);
     for from in
         [scheme, Scheme::new(Block::B1x32, Recipe::Mx), Scheme::new(Block::B1x128, Recipe::Paddle)]
     {
@@ -83,9 +88,11 @@ fn fp8_is_transposed_through_bf16_only_where_that_is_exact() {
 
 #[test]
 fn large_transposed_codes_are_streamed_whole() {
-    let (ctx, scheme, [rows, cols]) =
-        (Context::cpu(), Scheme::new(Block::B1x128, Recipe::Mx), [384, 3900]);
-    let (part, repeats) = (input([rows, cols]), 12);
+    let ctx = Context::cpu();
+    let scheme = Scheme::new(Block::B1x128, Recipe::Mx);
+    let [rows, cols] = [384, 3900];
+    let part = input([rows, cols]);
+    let repeats = 12;
     let [_, expected] = plain(&converted(&part), [rows, cols], scheme);
     // Half a block tile more, to end on a single cache line.
     let all = rows * repeats + 64;

@@ -19,7 +19,8 @@ pub(super) fn transpose<S: Simd>(simd: S, [from, spare]: &mut [CodeTile; 2], to:
 /// log₂ N rounds at once, on N vectors that stay in registers.
 #[inline(always)]
 fn interleave<S: Simd, const N: usize>(simd: S, from: &[u8], to: &mut [u8]) {
-    let (len, part) = (S::u8s::LEN, QUANT_BLOCK * QUANT_BLOCK / N);
+    let len = S::u8s::LEN;
+    let part = QUANT_BLOCK * QUANT_BLOCK / N;
     for (first, to) in (0..part).step_by(len).zip(to.chunks_exact_mut(N * len)) {
         let mut vectors = [S::u8s::splat(simd, 0); N];
         for (i, vector) in vectors.iter_mut().enumerate() {

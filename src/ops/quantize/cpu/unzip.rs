@@ -50,28 +50,31 @@ fn scatter(
     tokens: &[i32],
     out: QuantizedViewMut<'_, Dyn>,
 ) -> Result<()> {
-    let (mut codes, scheme) = (out.codes.slice_rows(..tokens.len())?, out.scheme);
+    let mut codes = out.codes.slice_rows(..tokens.len())?;
+    let scheme = out.scheme;
     if codes.region.is_empty() {
         return Ok(());
     }
-    let ([rows, cols], block_cols) = (codes.shape(), scheme.block().shape()[1]);
+    let [rows, cols] = codes.shape();
+    let block_cols = scheme.block().shape()[1];
     let spec = QuantizeSpec {
         codes: codes.dtype(),
         block_cols,
         recipe: scheme.recipe(),
         source: x.dtype(),
     };
-    let (stores, blocks) = (Stores::for_output(codes.view()), cols.div_ceil(block_cols));
-    let (slot_row, mut token_scales) =
-        (plan.slot_row(), Matrix::<f32>::scratch(op.context(), [x.rows(), blocks])?);
+    let stores = Stores::for_output(codes.view());
+    let blocks = cols.div_ceil(block_cols);
+    let slot_row = plan.slot_row();
+    let mut token_scales = Matrix::<f32>::scratch(op.context(), [x.rows(), blocks])?;
 
     let shared = SharedRows::new(codes.view_mut());
     let scratch = || (Box::new(Quantizer::new(spec)), AlignedFloats::new(cols.div_ceil(4)));
     let task_rows = cpu::task_rows(x.region.row_bytes() + plan.topk() * cols);
     let tasks = cpu::row_blocks(token_scales.view_mut(), task_rows);
     tasks.try_for_each_init(scratch, |(quantizer, stage), (tokens, scales)| {
-        let (writer, stage) =
-            (stores.writer(), &mut bytemuck::cast_slice_mut(stage.as_mut_slice())[..cols]);
+        let writer = stores.writer();
+        let stage = &mut bytemuck::cast_slice_mut(stage.as_mut_slice())[..cols];
         for (token, scales) in tokens.zip(cpu::rows_mut(scales)) {
             let mut targets =
                 slot_row.row(token).iter().filter_map(|&row| within(row, rows)).peekable();

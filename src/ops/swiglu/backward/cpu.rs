@@ -30,10 +30,12 @@ fn by_row<T: Format, const CLAMPS: bool>(
     SwigluBwdWeighting { weights, dweights, limit }: SwigluBwdWeighting<'_>,
     rows: usize,
 ) {
-    let (stores, row_bytes) = (Stores::for_output(dx[0].view()), dx[0].region.row_bytes());
+    let stores = Stores::for_output(dx[0].view());
+    let row_bytes = dx[0].region.row_bytes();
     let replaced = || [&dx[0], &dx[1], y.as_ref().expect(Y_REPLACES_DY)].map(ViewMut::view);
     let strides = inputs.unwrap_or_else(replaced).map(|input| input.region.stride_bytes());
-    let ([dgate, dup], y) = (dx.map(SharedRows::new), y.map(SharedRows::new));
+    let [dgate, dup] = dx.map(SharedRows::new);
+    let y = y.map(SharedRows::new);
     let dweights = dweights.map(|dweights| SharedRows::new(dweights.erase()));
     cpu::ranges(rows, cpu::task_rows(6 * row_bytes)).for_each(|rows| {
         let writer = stores.writer();
@@ -48,8 +50,8 @@ fn by_row<T: Format, const CLAMPS: bool>(
             let total = match inputs {
                 Some(inputs) => {
                     let inputs = inputs.map(|input| input.row(row));
-                    let (dx, y) =
-                        ([writer.sink(dgate), writer.sink(dup)], y.map(|y| writer.sink(y)));
+                    let dx = [writer.sink(dgate), writer.sink(dup)];
+                    let y = y.map(|y| writer.sink(y));
                     cpu::vectorize!(simd => state.apart(simd, inputs, dx, y))
                 }
                 None => {
@@ -82,7 +84,8 @@ impl<const CLAMPS: bool> RowGradient<CLAMPS> {
         [mut dgate, mut dup]: [Sink<'_, T>; 2],
         mut y: Option<Sink<'_, T>>,
     ) -> f32 {
-        let (order, len) = (LaneOrder::best_for::<T>(simd), Pack::<S>::LEN);
+        let order = LaneOrder::best_for::<T>(simd);
+        let len = Pack::<S>::LEN;
         let mut sigmoids = Sigmoids::new(simd);
         let (up, dy) = (&up[..gate.len()], &dy[..gate.len()]);
         for col in (0..gate.len()).step_by(len) {
@@ -100,11 +103,14 @@ impl<const CLAMPS: bool> RowGradient<CLAMPS> {
     /// The lines were just read, so ordinary stores cost no traffic that streaming would save.
     #[inline(always)]
     fn in_place<S: Simd, T: Format>(mut self, simd: S, [gate, up, dy]: [&mut [T]; 3]) -> f32 {
-        let (order, len) = (LaneOrder::best_for::<T>(simd), Pack::<S>::LEN);
+        let order = LaneOrder::best_for::<T>(simd);
+        let len = Pack::<S>::LEN;
         let mut sigmoids = Sigmoids::new(simd);
         let (up, dy) = (&mut up[..gate.len()], &mut dy[..gate.len()]);
         for col in (0..gate.len()).step_by(len) {
-            let (gate, up, dy) = (&mut gate[col..], &mut up[col..], &mut dy[col..]);
+            let gate = &mut gate[col..];
+            let up = &mut up[col..];
+            let dy = &mut dy[col..];
             let results = self.step(simd, &mut sigmoids, col, [gate, up, dy]);
             order.push(&mut Sink::new(gate), results[0]);
             order.push(&mut Sink::new(up), results[1]);
@@ -124,19 +130,23 @@ impl<const CLAMPS: bool> RowGradient<CLAMPS> {
         inputs: [&[T]; 3],
     ) -> [Pack<S>; 3] {
         let Self { weight, limit, strides, .. } = *self;
-        let ([gate, up, dy], order) = (inputs, LaneOrder::best_for::<T>(simd));
+        let [gate, up, dy] = inputs;
+        let order = LaneOrder::best_for::<T>(simd);
         if col.is_multiple_of(SIGMOID_CHUNK) {
             sigmoids.prepare(gate, CLAMPS.then_some(limit));
         }
         for (input, stride) in inputs.into_iter().zip(strides) {
             cpu::prefetch::<S, _>(input, stride);
         }
-        let (gate, mut u, dy) = (order.load(gate), order.load(up), order.load(dy));
+        let gate = order.load(gate);
+        let mut u = order.load(up);
+        let dy = order.load(dy);
         let g = if CLAMPS { lanewise!(gate => cpu::at_most::<S>(gate, limit)) } else { gate };
         let s = sigmoids.of(col, g);
         let h = lanewise!(g, s => g * s);
         let d = lanewise!(dy => dy * weight);
-        let (mut to_gate, mut to_up) = (d, d);
+        let mut to_gate = d;
+        let mut to_up = d;
         if CLAMPS {
             to_gate = lanewise!(d, gate => passed::<S>(d, gate, limit));
             to_up = lanewise!(d, u => passed::<S>(d, u.abs(), limit));
@@ -165,8 +175,11 @@ mod tests {
 
     #[test]
     fn both_forms_give_the_same_bits_at_each_level() {
-        let (ctx, [rows, cols]) = (Context::cpu(), [40, 331]);
-        let (x, dy, weights) = (values::<f32>(rows * 2 * cols), values(rows * cols), values(rows));
+        let ctx = Context::cpu();
+        let [rows, cols] = [40, 331];
+        let x = values::<f32>(rows * 2 * cols);
+        let dy = values(rows * cols);
+        let weights = values(rows);
         let weights = View::new(&weights, [rows, 1]).unwrap();
         let options = SwigluOptions::default().weights(weights).clamp(7.0);
         let inputs = || {

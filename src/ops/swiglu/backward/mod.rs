@@ -90,12 +90,14 @@ pub fn swiglu_bwd<'a, 'b, T: Float>(
     grads: SwigluGrads<'_, T>,
     options: SwigluOptions<'_>,
 ) -> Result<()> {
-    let (dy, y) = (dy.into().erase(), grads.y.map(ViewMut::erase));
+    let dy = dy.into().erase();
+    let y = grads.y.map(ViewMut::erase);
     let op = ctx.op("swiglu_bwd")?;
     let [gate, up] = x.into().split(op, "x")?;
     op.expect("dy", dy, gate.shape())?;
     let dx = grads.dx.split(op, "dx")?;
-    let (found, shape) = (dx[0].shape(), gate.shape());
+    let found = dx[0].shape();
+    let shape = gate.shape();
     ensure!(found == shape, "{op}: each half of `dx` has shape {found:?}, expected {shape:?}");
     if let Some(y) = &y {
         op.expect("y", y.view(), shape)?;
@@ -125,7 +127,8 @@ fn run(
     dweights: Option<ViewMut<'_, f32>>,
     options: SwigluOptions<'_>,
 ) -> Result<()> {
-    let (SwigluOptions { weights, stop_at, .. }, half) = (options, matrices.dx[0].region);
+    let SwigluOptions { weights, stop_at, .. } = options;
+    let half = matrices.dx[0].region;
     let mut bytes = (5 + usize::from(matrices.y.is_some())) * half.bytes();
     for (name, column) in [("weights", weights), ("dweights", dweights.as_ref().map(ViewMut::view))]
     {
