@@ -1,4 +1,5 @@
 // The arithmetic of SwiGLU, shared by its own kernels and the GEMMs' epilogues.
+// src/ops/gemm/mod.rs lists every place that a new activation touches.
 #pragma once
 
 #include "common.cuh"

@@ -13,12 +13,12 @@ DEVICE void requantize(const QuantizedArg& x, const QuantAxisArg& x_axis,
 }
 
 // Whether the stored matrix has f32 scales for blocks of 1x128.
-DEVICE bool is_usual(const ScalesArg& scales) {
+DEVICE bool is_rowwise_f32(const ScalesArg& scales) {
   return scales.log2_block_rows == 0 && scales.log2_block_cols == kLog2Block && !scales.packed;
 }
 
-// Changes nothing if `is_usual`, but tells the compiler.
-DEVICE void assume_usual(ScalesArg& scales, QuantAxisArg& axis, bool transposed) {
+// Changes nothing if `is_rowwise_f32`, but tells the compiler.
+DEVICE void assume_rowwise_f32(ScalesArg& scales, QuantAxisArg& axis, bool transposed) {
   scales.log2_block_rows = 0;
   scales.log2_block_cols = kLog2Block;
   scales.packed = false;
@@ -35,7 +35,7 @@ DEVICE void quantize_squares(const QuantizeBlockTilesParams& p) {
     const QuantizedArg(&matrices)[2] = p.outputs.matrices;
     const TileGrid& tile_grid = p.outputs.grid.tile_grid;
     if (!kWide || matrices[0].codes.data || p.outputs.is_e5m2 != !X::kE4m3 ||
-        !is_usual(p.x.scales) || !is_usual(matrices[1].scales) ||
+        !is_rowwise_f32(p.x.scales) || !is_rowwise_f32(matrices[1].scales) ||
         (live_rows(tile_grid) | tile_grid.cols) % kQuantBlock != 0) {
       return requantize<X, kWide, false>(p.x, p.x_axis, p.outputs);
     }
@@ -44,8 +44,8 @@ DEVICE void quantize_squares(const QuantizeBlockTilesParams& p) {
     BlockTileOutputs outputs = p.outputs;
     outputs.matrices[0].codes.data = nullptr;
     outputs.is_e5m2 = !X::kE4m3;
-    assume_usual(x.scales, x_axis, false);
-    assume_usual(outputs.matrices[1].scales, outputs.axes[1], true);
+    assume_rowwise_f32(x.scales, x_axis, false);
+    assume_rowwise_f32(outputs.matrices[1].scales, outputs.axes[1], true);
     requantize<X, kWide, true>(x, x_axis, outputs);
   } else {
     quantize_tile_loop<X, kWide>(p.outputs, [&](const BlockTileIterator& tiles, auto& values) {

@@ -9,7 +9,7 @@
 // thread tile and by whether it is odd.
 class SharedCodeTile {
  public:
-  // `codes[i]` is line i of this thread's thread tile.
+  // `codes[i]` is line i of the caller's thread tile.
   DEVICE void write(uint2 (&codes)[kThreadTileSize], bool rowwise, bool transposed) {
     if (rowwise == transposed) transpose(codes);
     const uint32_t first = (transposed ? thread_tile_col() : thread_tile_row()) * kThreadTileSize;

@@ -13,6 +13,7 @@ use crate::{Error, ErrorKind, Result};
 ///     println!("{}: {}", finding.subject, finding.found.unwrap_or_else(|lack| lack.to_string()));
 /// }
 /// ```
+#[doc(hidden)]
 pub fn survey() -> Vec<Finding> {
     let build = concat!(env!("CARGO_PKG_VERSION"), " for ", env!("FUSED_MOE_BUILT_FOR"));
     let mut findings = vec![

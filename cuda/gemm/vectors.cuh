@@ -1,5 +1,5 @@
 // Vectors of 8 neighbouring columns: the unit in which a lane reads and writes a matrix whose type
-// is known at vector time. With kAligned a vector moves whole, and otherwise value by value.
+// is known at run time. With kAligned a vector moves whole, and otherwise value by value.
 #pragma once
 
 #include "../abi/gemm.h"

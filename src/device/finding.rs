@@ -3,6 +3,7 @@ use crate::Result;
 /// One line of a [`survey`](crate::survey). Its texts are for people, and may change between
 /// releases.
 #[derive(Debug)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub struct Finding {
     /// What was looked for, such as `nvcc`, `GPU 0` or `NCCL`.

@@ -11,6 +11,7 @@
 //! What holds for all of them:
 //! - An op writes into the output that it is given, whatever that held before, unless it says
 //!   that it adds to it or works in place.
+//! - Ids, indices and counts that an op reads (`IndexElement`) are `i32` or `i64`.
 //! - On CUDA it only enqueues kernels. It does not wait, and copies nothing from or to the host.
 //!   [`grouped_gemm`] says when the GEMMs do.
 //! - Any size is legal, zero included. Rows that start on 16 bytes and are a multiple of 16 bytes

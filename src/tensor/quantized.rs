@@ -8,6 +8,7 @@ use crate::{Context, Result};
 
 /// A quantised matrix that owns its memory: each value is its code times its block's scale.
 #[derive(Debug)]
+#[doc(alias("Float8BlockwiseQTensor", "MXFP8Tensor"))]
 pub struct Quantized<Q> {
     codes: Matrix<Q>,
     /// Scales of either type are words of 4 bytes.

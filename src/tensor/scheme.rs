@@ -125,6 +125,7 @@ pub(crate) enum Arrangement {
 /// How a matrix is quantised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
+#[doc(alias("blockwise", "MXFP8"))]
 pub struct Scheme {
     block: Block,
     recipe: Recipe,

@@ -88,11 +88,12 @@ impl Format for bf16 {
 #[inline(always)]
 fn round_to_bf16<S: Simd>(a: S::f32s, b: S::f32s) -> S::u16s {
     on_avx2!(a.token(), avx2 => return avx2.ordered(avx2.round_to_bf16(a, b)));
-    round_halves::<S>(halves::<S>(a, b))
+    let (low, high) = halves::<S>(a, b);
+    round_halves::<S>(low, high)
 }
 
 #[inline(always)]
-pub(super) fn round_halves<S: Simd>((low, high): (S::u16s, S::u16s)) -> S::u16s {
+pub(super) fn round_halves<S: Simd>(low: S::u16s, high: S::u16s) -> S::u16s {
     // An even high half keeps a tie from carrying. The last NaN of each sign has no room for a
     // carry.
     let carry = low.saturating_sub(!high & 1) >> 15;

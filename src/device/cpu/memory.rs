@@ -38,7 +38,7 @@ pub(crate) fn prefetch_ahead<T>(values: &[T], len: usize, ahead: usize) {
 /// the row ends. It is for rows that are picked by an index, where what follows in memory is of no
 /// use.
 #[inline(always)]
-pub(crate) fn prefetch_across<T>(row: &[T], next: *const T, [col, len]: [usize; 2], ahead: usize) {
+pub(crate) fn prefetch_across<T>(row: &[T], next: *const T, col: usize, len: usize, ahead: usize) {
     let col = col + row.len().min(ahead / size_of::<T>());
     let start = if col < row.len() { row.as_ptr() } else { next.wrapping_sub(row.len()) };
     prefetch_bytes(start.wrapping_add(col).cast(), len * size_of::<T>());
@@ -223,7 +223,7 @@ impl Sink<'_, u8> {
         let singles = fours.remainder().chunks_exact(len);
         let tail = singles.remainder();
         for (i, four) in fours.enumerate() {
-            prefetch_across(bytes, next.as_ptr(), [i * 4 * len, 4 * len], LOOKAHEAD);
+            prefetch_across(bytes, next.as_ptr(), i * 4 * len, 4 * len, LOOKAHEAD);
             for (number, out) in vectors.iter_mut().enumerate() {
                 *out = vector(simd, four, number);
             }

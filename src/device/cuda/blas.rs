@@ -6,6 +6,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
+use cudarc::cublas::result::CublasError;
 use cudarc::cublas::sys::{
     cublasComputeType_t as Compute, cublasGemmAlgo_t as Algorithm, cublasMath_t as Math,
     cublasOperation_t as Operation, cublasStatus_t as Status, cudaDataType as DataType,
@@ -72,7 +73,7 @@ pub(super) fn check(status: Status) -> Result<()> {
         Status::CUBLAS_STATUS_ALLOC_FAILED => ErrorKind::OutOfMemory,
         _ => ErrorKind::Device,
     };
-    Err(Error::new(kind, format!("cuBLAS failed with {status:?}")))
+    Err(Error::with_source(kind, format!("cuBLAS failed with {status:?}"), CublasError(status)))
 }
 
 /// Of an f32 or bf16 matrix.
@@ -121,12 +122,17 @@ pub(crate) struct CublasGemm {
 }
 
 impl CublasGemm {
-    /// `out = a · b` for row-major f32 or bf16 matrices. Each operand says whether it is
-    /// transposed.
-    pub fn new([a, b]: [(Region, bool); 2], out: Region) -> Result<Self> {
+    /// `out = a · b` for row-major f32 or bf16 matrices. The flags say which operands are transposed.
+    pub fn new(
+        a: Region,
+        transpose_a: bool,
+        b: Region,
+        transpose_b: bool,
+        out: Region,
+    ) -> Result<Self> {
         // cuBLAS sees each matrix transposed: outᵀ = bᵀ · aᵀ.
-        let matrices = [b.0, a.0, out];
-        let k = if a.1 { a.0.rows } else { a.0.cols };
+        let matrices = [b, a, out];
+        let k = if transpose_a { a.rows } else { a.cols };
         let largest = matrices.iter().map(|m| m.rows.max(m.stride)).max().unwrap_or(0);
         ensure!(
             largest <= c_int::MAX as usize,
@@ -134,7 +140,7 @@ impl CublasGemm {
             c_int::MAX
         );
         Ok(Self {
-            operations: [b.1, a.1]
+            operations: [transpose_b, transpose_a]
                 .map(|is| if is { Operation::CUBLAS_OP_T } else { Operation::CUBLAS_OP_N }),
             sizes: [out.cols, out.rows, k].map(|size| size as c_int),
             addresses: matrices.map(|matrix| matrix.data.cast()),
@@ -145,7 +151,7 @@ impl CublasGemm {
 
     /// Two GEMMs that add up to this one, if cuBLAS 12.6.3 to 13.7 might lose the end of K.
     ///
-    /// Their split-K deals out a bf16 sum in steps of 64, and drop what is left over if the steps
+    /// Their split-K deals out a bf16 sum in steps of 64, and drops what is left over if the steps
     /// divide evenly among more parts than that. A bf16 result is left alone: it would be rounded
     /// twice.
     fn split_off_remainder(&self) -> Option<[Self; 2]> {

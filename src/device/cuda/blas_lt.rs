@@ -219,8 +219,10 @@ impl Cuda {
     /// lent for writing.
     pub unsafe fn scaled_gemm(
         &self,
-        [x, weight]: [ScaledOperand; 2],
-        (out, beta): (Region, f32),
+        x: ScaledOperand,
+        weight: ScaledOperand,
+        out: Region,
+        beta: f32,
         workspace: Region,
     ) -> Result<()> {
         self.with_handle(&self.blas_lt, BlasLt::new, |blas| {

@@ -75,7 +75,7 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 fn as_unavailable(error: Error) -> Error {
-    unavailable(error.to_string())
+    Error::new(ErrorKind::Unavailable, error)
 }
 
 pub(super) fn init() -> Result<()> {

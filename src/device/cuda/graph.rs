@@ -14,6 +14,7 @@ use crate::error::ensure;
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Work that [`Context::capture`] has recorded, to be enqueued again in one launch.
+#[doc(alias = "CUDAGraph")]
 pub struct Graph {
     graph: CudaGraph,
     /// Freed in stream order, and so after the last replay.

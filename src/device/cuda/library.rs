@@ -76,7 +76,9 @@ pub(super) fn driver_version() -> Result<i32> {
     // SAFETY: the symbol exists, and the pointer is to a live integer.
     let status = unsafe { sys::cuDriverGetVersion(&mut version) }.result();
     let status = status.during("starting the CUDA driver");
-    status.map(|()| version).map_err(|error| unavailable(format!("{error}: {cure}")))
+    let with_cure =
+        |error| Error::with_source(ErrorKind::Unavailable, format!("{error}: {cure}"), error);
+    status.map(|()| version).map_err(with_cure)
 }
 
 type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;

@@ -91,7 +91,8 @@ impl<T> During<T> for Result<T, DriverError> {
                 }
                 _ => "",
             };
-            Error::new(kind, format!("{action} failed: {text} ({:?}){advice}", error.0))
+            let message = format!("{action} failed: {text} ({:?}){advice}", error.0);
+ Error::with_source(kind, message, error)
         })
     }
 }

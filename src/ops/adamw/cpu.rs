@@ -30,7 +30,8 @@ pub(super) fn adamw(
     clip: Option<View<'_, f32>>,
     options: &AdamwOptions,
 ) -> Result<()> {
-    let (Some(factor), powers) = (factor(clip), powers.row::<f32>(0)) else { return Ok(()) };
+    let Some(factor) = factor(clip) else { return Ok(()) };
+    let powers = powers.row::<f32>(0);
     let constants = StepConstants {
         factor,
         betas: options.betas,
@@ -124,7 +125,8 @@ pub(super) fn advance(
 pub(super) fn ema(
     ema: ViewMut<'_, f32>,
     master: View<'_, f32>,
-    (decay, every): (f32, u32),
+    decay: f32,
+    every: u32,
     steps: View<'_, i32>,
     clip: Option<View<'_, f32>>,
 ) -> Result<()> {

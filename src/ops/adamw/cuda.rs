@@ -66,7 +66,8 @@ pub(super) fn ema(
     cuda: &Cuda,
     ema: ViewMut<'_, f32>,
     master: View<'_, f32>,
-    (decay, every): (f32, u32),
+    decay: f32,
+    every: u32,
     steps: View<'_, i32>,
     clip: Option<View<'_, f32>>,
 ) -> Result<()> {

@@ -154,6 +154,7 @@ fn clip_of<'a>(op: Op<'_>, norm: Option<&'a GradientNorm>) -> Result<Option<View
 /// assert_eq!(weight.to_vec(&ctx)?, [-0.25]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias = "FusedAdam")]
 pub fn adamw<'a, 'b, W: Float, M: Float>(
     ctx: &Context,
     gradient: impl Into<View<'a, f32>>,
@@ -255,8 +256,8 @@ pub(crate) fn ema(
     op.run(
         || Ok(3 * master.region.bytes()),
         |backend| match backend {
-            Backend::Cpu => cpu::ema(ema, master, (decay, every), steps, clip),
-            Backend::Cuda(cuda) => cuda::ema(cuda, ema, master, (decay, every), steps, clip),
+            Backend::Cpu => cpu::ema(ema, master, decay, every, steps, clip),
+            Backend::Cuda(cuda) => cuda::ema(cuda, ema, master, decay, every, steps, clip),
         },
     )
 }

@@ -31,6 +31,7 @@ use crate::{Context, Result, View, ViewMut};
 /// assert_eq!(counts.to_vec(&ctx)?, [1, 0, 2, 0, 1, 1]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("tokens_per_expert", "bincount"))]
 pub fn count_experts<'a, 'b, I: IndexElement>(
     ctx: &Context,
     ids: impl Into<View<'a, I>>,
@@ -59,6 +60,7 @@ pub fn count_experts<'a, 'b, I: IndexElement>(
 /// `[E, 1]`. This balances the load without a loss.
 ///
 /// The sign is exact for any counts. They are usually those of all ranks and of a whole step.
+#[doc(alias("get_updated_expert_bias", "aux_loss_free"))]
 pub fn update_bias<'a, 'b, I: IndexElement>(
     ctx: &Context,
     counts: impl Into<View<'a, I>>,
@@ -133,6 +135,7 @@ impl<'a> DropOptions<'a> {
 /// assert_eq!(ids.to_vec(&ctx)?, [-1, 0, 1, 0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("capacity_factor", "token_dropping"))]
 pub fn drop_over_capacity<'a, 'b>(
     ctx: &Context,
     plan: &Plan,

@@ -26,6 +26,17 @@ use crate::{Context, Dyn, Element, Operand, OperandMut, QuantizedViewMut, Result
 ///   [`ErrorKind::Capacity`](crate::ErrorKind::Capacity) error. Rows from M on are left alone.
 /// - For [`Plan::row_range`](super::Plan::row_range) or
 ///   [`Plan::expert_rows`](super::Plan::expert_rows), `out` has as many rows as the range.
+#[doc(alias(
+    "permute",
+    "moe_permute",
+    "dispatch",
+    "gather",
+    "tokens_unzip",
+    "tokens_unzip_stable",
+    "tokens_guided_unzip",
+    "tokens_unzip_gather",
+    "tokens_unzip_slice"
+))]
 pub fn unzip<'a, 'b, 'c, T: Element>(
     ctx: &Context,
     x: impl Into<Operand<'a, T>>,
@@ -60,7 +71,7 @@ pub(super) fn unzip_any_type(
     }
     let row_bytes = x.bytes() / x.data.rows().max(1);
     op.run(
-        || rows.read_traffic(ctx, [row_bytes; 2]),
+        || rows.read_traffic(ctx, row_bytes, row_bytes),
         |backend| match backend {
             Backend::Cpu => cpu::unzip(op, x, rows, out),
             Backend::Cuda(cuda) => cuda::unzip(cuda, op, x, rows, out),

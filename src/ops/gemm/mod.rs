@@ -2,6 +2,35 @@
 //!
 //! Each is checked into a `RowGemm` or a `Wgrad`. Our CUDA kernels take that whole. The CPU and
 //! cuBLAS get it in unfused steps.
+//!
+//! # Where the gather happens
+//!
+//! With the option `gather`, an operand has a row for each token, and row r of the GEMM reads row
+//! `plan.row_token()[r]` of it.
+//!
+//! - **Our CUDA kernels** make no permuted copy. `cuda::kernel_operand` passes that table as
+//!   `GemmOperand::gather`, `OperandWindow::source_row` in `cuda/gemm/operands.cuh` looks each row
+//!   up, and `StepLoader` in `cuda/gemm/stage.cuh` copies it to shared memory by `cp.async`. FP8
+//!   wgrad gathers as it quantises instead, in `quantize_groups` of `cuda/gemm_operands.cu`.
+//! - **The CPU and cuBLAS** first [`unzip`](super::unzip) the tokens into scratch memory, in
+//!   `GatheredOperand` of `unfused.rs`.
+//!
+//! # Adding an activation
+//!
+//! An activation is gated: it makes one value of a gate and an up value. SwiGLU is the only one, so
+//! nothing says which is meant, and all that travels to the kernels is its `clamp`. Another needs a
+//! field beside that, and a branch on it in each of these places:
+//!
+//! | Where | What |
+//! |---|---|
+//! | `options.rs` | A constructor of [`Activation`], and the check of its parameters |
+//! | `cuda/abi/gemm.h`, `src/ops/gemm/cuda/mod.rs` | The field of `EpilogueArg`, which `row_gemm` fills for both directions |
+//! | `cuda/activation.cuh` | The formula in `activate`, and its gradient in `differentiate` |
+//! | `cuda/gemm/epilogue.cuh` | Their calls in `activation` and `activation_grad`, which all main loops share |
+//! | `unfused.rs` | `swiglu_options`, by which the CPU and cuBLAS hand the GEMM's output to `ops::swiglu` and `ops::swiglu_bwd` |
+//! | `src/ops/swiglu` | Those ops' options, and the CPU's formulas: `activate_rows` in `cpu.rs`, and `RowGradient::step` in `backward/cpu.rs` |
+//! | `cuda/abi/swiglu.h`, `cuda/swiglu.cu`, `cuda/swiglu_bwd.cu` | Those ops' kernels, which call `activate` and `differentiate` too |
+//! | `tests/reference` | The same as plain loops, to which both devices are held |
 
 mod abi;
 mod checked;
@@ -60,7 +89,7 @@ use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 /// assert_eq!(out.to_vec(&ctx)?, [7.0, 10.0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
-#[doc(alias = "grouped_mm", alias = "gmm")]
+#[doc(alias("grouped_mm", "gmm", "GroupedLinear", "m_grouped_fp8_gemm_nt_contiguous"))]
 pub fn grouped_gemm<'a, 'b, 'c, 'd, X: Element, Out: Element>(
     ctx: &Context,
     x: impl Into<Operand<'a, X>>,
@@ -100,6 +129,7 @@ pub fn grouped_gemm_dgrad<'a, 'b, 'c, 'd, X: Element, Out: Float>(
 ///
 /// One block sums all rows of a group, in order, so the bits repeat. Tensor cores and waits are as
 /// for `grouped_gemm`.
+#[doc(alias("tgmm", "k_grouped_fp8_gemm_nt_contiguous"))]
 pub fn grouped_gemm_wgrad<'a, 'b, 'c, 'd, D: Element, X: Element>(
     ctx: &Context,
     dout: impl Into<Operand<'a, D>>,

@@ -6,6 +6,7 @@ use crate::ops::matmul::{Accumulate, Affine};
 use crate::{Dyn, Float, Result, View, ViewMut};
 
 /// A gated activation. It takes `[rows, 2I]`, with the gate first, and gives `[rows, I]`.
+// mod.rs lists every place that a new activation touches.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Activation {

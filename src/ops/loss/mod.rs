@@ -73,6 +73,7 @@ impl<'a> ZLossOptions<'a> {
 ///
 /// Sums over experts are made as in [`router`](super::router). Ranges of ⌈T / 4096⌉ tokens are
 /// added in order, and their sums in a fixed tree, so both devices give the same bits every time.
+#[doc(alias("load_balancing_loss", "switch_load_balancing_loss_func", "fused_moe_aux_loss"))]
 pub fn aux_loss<'a, 'b, 'c, I: IndexElement>(
     ctx: &Context,
     logits: impl Into<View<'a, f32>>,
@@ -101,6 +102,7 @@ pub fn aux_loss_bwd<'a, 'b, 'c, I: IndexElement>(
 /// Writes coefficient / T · Σ_t (ln Σ_e e^z_te)² of `logits` z `[T, E]` to `loss` `[1, 1]`.
 ///
 /// Without tokens or experts the loss is 0. Sums are made as in [`aux_loss`].
+#[doc(alias("router_z_loss", "z_loss_func"))]
 pub fn z_loss<'a, 'b>(
     ctx: &Context,
     logits: impl Into<View<'a, f32>>,

@@ -10,9 +10,10 @@ pub(super) fn grouped_gemm(ctx: &Context, cuda: &Cuda, problem: GroupedGemm<'_>)
     let GroupedGemm { groups, a, b, out, accumulate, affine } = problem;
     assert!(affine.bias.or(affine.row_weights).is_none(), "cuBLAS is given only plain GEMMs");
     let gemm = |Group { expert, rows }: &Group| {
-        let operands = [a.part(rows.clone(), 0..a.shape()[1])?, b(*expert)?];
-        let operands = operands.map(|operand| (operand.view.region, operand.transposed));
-        CublasGemm::new(operands, out.region.slice_rows(rows.clone())?)
+        let a = a.part(rows.clone(), 0..a.shape()[1])?;
+        let b = b(*expert)?;
+        let out = out.region.slice_rows(rows.clone())?;
+        CublasGemm::new(a.view.region, a.transposed, b.view.region, b.transposed, out)
     };
     for groups in groups.chunks(LIST_LENGTH) {
         let gemms = groups.iter().filter(|group| !group.rows.is_empty()).map(gemm);

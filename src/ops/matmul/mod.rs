@@ -99,8 +99,9 @@ pub(crate) fn matmul(
     weight: View<'_, Dyn>,
     out: ViewMut<'_, Dyn>,
 ) -> Result<()> {
-    let operands = [MatmulOperand::plain(x), MatmulOperand::transposed(weight)];
-    single_gemm(ctx, ["matmul", "x", "weight", "out"], operands, out, Accumulate::No)
+    let a = MatmulOperand::plain(x);
+    let b = MatmulOperand::transposed(weight);
+    single_gemm(ctx, ["matmul", "x", "weight", "out"], a, b, out, Accumulate::No)
 }
 
 /// Applies the `weight` of each group's expert to the group's rows. Other rows are left alone.
@@ -130,8 +131,8 @@ pub(crate) fn add_matmul_dx(
     weight: View<'_, f32>,
     dx: ViewMut<'_, f32>,
 ) -> Result<()> {
-    let operands = [dout, weight].map(MatmulOperand::plain);
-    single_gemm(ctx, ["matmul_dx", "dout", "weight", "dx"], operands, dx.erase(), Accumulate::Yes)
+    let [a, b] = [dout, weight].map(MatmulOperand::plain);
+    single_gemm(ctx, ["matmul_dx", "dout", "weight", "dx"], a, b, dx.erase(), Accumulate::Yes)
 }
 
 /// `doutᵀ · x`, for operands of one type.
@@ -142,20 +143,16 @@ pub(crate) fn matmul_dweight(
     dweight: ViewMut<'_, f32>,
     accumulate: Accumulate,
 ) -> Result<()> {
-    let operands = [MatmulOperand::transposed(dout), MatmulOperand::plain(x)];
-    single_gemm(
-        ctx,
-        ["matmul_dweight", "dout", "x", "dweight"],
-        operands,
-        dweight.erase(),
-        accumulate,
-    )
+    let a = MatmulOperand::transposed(dout);
+    let b = MatmulOperand::plain(x);
+    single_gemm(ctx, ["matmul_dweight", "dout", "x", "dweight"], a, b, dweight.erase(), accumulate)
 }
 
 fn single_gemm(
     ctx: &Context,
     names: [&'static str; 4],
-    [a, b]: [MatmulOperand<'_, Dyn>; 2],
+    a: MatmulOperand<'_, Dyn>,
+    b: MatmulOperand<'_, Dyn>,
     out: ViewMut<'_, Dyn>,
     accumulate: Accumulate,
 ) -> Result<()> {

@@ -119,10 +119,10 @@ pub(crate) fn grouped_matmul<'a>(
             scales: scales.as_ptr(),
             scaling: Scaling::Vec128,
         };
-        let operands = [x, weight(group.expert)?.orientation(direction).1];
-        let out = (out.region.slice_rows(rows())?, Accumulate::No.beta());
+        let (_, weight) = weight(group.expert)?.orientation(direction);
+        let out = out.region.slice_rows(rows())?;
         // SAFETY: the shapes and alignments have been checked, and allocations start on 256 bytes.
-        unsafe { cuda.scaled_gemm(operands, out, workspace.region) }
+        unsafe { cuda.scaled_gemm(x, weight, out, Accumulate::No.beta(), workspace.region) }
     };
     op.run(
         || Ok(bytes),
@@ -195,20 +195,20 @@ pub(crate) fn add_matmul_dweight(
             QuantizeOptions::default().transposed(),
         )?;
     }
-    let operands =
+    let [a, b] =
         [dout_t.view(), x_t.view()].map(|QuantizedView { codes, scales, .. }| ScaledOperand {
             codes: codes.region,
             scales: scales.region.data.cast(),
             scaling: Scaling::Vec128,
         });
     let mut workspace = Matrix::<u8>::scratch(ctx, [1, WORKSPACE_BYTES])?;
-    let out = (dweight.region, Accumulate::Yes.beta());
+    let beta = Accumulate::Yes.beta();
     let workspace = workspace.view_mut().region;
     op.run(
         || Ok(rows * (n + k) + 2 * dweight.region.bytes()),
         // SAFETY: the shapes and alignments have been checked, and allocations start on 256 bytes.
         // With a multiple of 4 rows, column-major scales have no gaps.
-        |_| unsafe { cuda.scaled_gemm(operands, out, workspace) },
+        |_| unsafe { cuda.scaled_gemm(a, b, dweight.region, beta, workspace) },
     )
 }
 

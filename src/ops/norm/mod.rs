@@ -9,7 +9,7 @@ mod abi;
 mod cpu;
 mod cuda;
 
-use crate::comm::Communicator;
+use crate::comm::{Communicator, abort_on_error};
 use crate::device::Backend;
 use crate::error::ensure;
 use crate::{Context, Matrix, Result, View};
@@ -34,6 +34,7 @@ const DIGITS: usize = abi::kNormDigits as usize;
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
 #[derive(Debug)]
+#[doc(alias("clip_grad_norm", "grad_norm"))]
 pub struct GradientNorm {
     digits: Matrix<u64>,
     /// The norm, and the factor for the gradients.
@@ -75,7 +76,7 @@ impl GradientNorm {
         comm: &mut dyn Communicator,
         max_norm: f32,
     ) -> Result<()> {
-        self.join(ctx, comm, max_norm).inspect_err(|error| comm.abort(error))
+        abort_on_error(comm, |comm| self.join(ctx, comm, max_norm))
     }
 
     pub(crate) fn check_limit(max_norm: f32) -> Result<()> {

@@ -19,6 +19,7 @@ use crate::{Context, Result, View, ViewMut};
 ///
 /// An id that is out of range or repeated within a token, or that leads to a rank out of range, is
 /// an [`Index`](crate::ErrorKind::Index) error. W is at most [`MAX_EXPERTS`].
+#[doc(alias("get_dispatch_layout", "is_token_in_rank"))]
 pub fn token_ranks<'a, 'b, 'c, 'd, I: IndexElement>(
     ctx: &Context,
     ids: impl Into<View<'a, I>>,

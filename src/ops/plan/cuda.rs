@@ -81,7 +81,7 @@ impl Plan {
 }
 
 impl PlanRows<'_> {
-    /// The launch of a kernel that fills these rows of an output, a warp for each warp tile. The
+    /// The launch of a kernel that fills these rows of an output, a warp for each tile. The
     /// kernel touches no row beyond the output's.
     pub(in crate::ops) fn launch(
         self,

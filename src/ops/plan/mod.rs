@@ -21,6 +21,7 @@ pub const MAX_EXPERTS: usize = abi::kMaxExperts as usize;
 pub const MAX_TOPK: usize = abi::kMaxTopk as usize;
 
 /// The types of indices that a caller supplies: `i32` and `i64`.
+#[doc(hidden)]
 pub trait IndexElement: Element {}
 impl IndexElement for i32 {}
 impl IndexElement for i64 {}
@@ -153,6 +154,7 @@ impl PlanSizes {
 /// assert_eq!(plan.slot_row().to_vec(&ctx)?, [2, 0, -1, 3]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("argsort", "moe_align_block_size", "router_metadata"))]
 pub fn plan<'a, I: IndexElement>(
     ctx: &Context,
     ids: impl Into<View<'a, I>>,
@@ -224,6 +226,7 @@ impl Plan {
     }
 
     /// `[E, 1]`: the number of tokens that chose each expert.
+    #[doc(alias = "tokens_per_expert")]
     pub fn counts(&self) -> View<'_, i32> {
         self.table(Table::Counts)
     }
@@ -246,6 +249,7 @@ impl Plan {
 
     /// `[capacity, 1]`: the expert of each row, or −1 for padding and from row M on. Grouped GEMMs
     /// such as DeepGEMM's take this form.
+    #[doc(alias("m_indices", "generate_expert_indices_fast"))]
     pub fn row_expert(&self) -> View<'_, i32> {
         self.table(Table::RowExpert)
     }

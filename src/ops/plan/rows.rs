@@ -22,8 +22,7 @@ pub(in crate::ops) enum Selection<'a> {
     Part(TokenWindow<'a>),
 }
 
-/// Some of one expert's rows, from [`Plan::expert_rows`]. Their tokens are
-/// [`Distinct`](crate::ops::Distinct).
+/// Some of one expert's rows, from [`Plan::expert_rows`]. No token occurs twice in them.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertRows<'a> {
     pub(in crate::ops) plan: &'a Plan,
@@ -99,11 +98,14 @@ impl<'a> PlanRows<'a> {
     pub(in crate::ops) fn read_traffic(
         self,
         ctx: &Context,
-        [token, row]: [usize; 2],
+        token_bytes: usize,
+        row_bytes: usize,
     ) -> Result<usize> {
         Ok(match self.selection {
-            Selection::All => self.plan.tokens() * token + self.plan.read_rows(ctx)? * row,
-            Selection::Part(window) => window.len * (token + row),
+            Selection::All => {
+                self.plan.tokens() * token_bytes + self.plan.read_rows(ctx)? * row_bytes
+            }
+            Selection::Part(window) => window.len * (token_bytes + row_bytes),
         })
     }
 }

@@ -63,6 +63,15 @@ impl<'a> QuantizeOptions<'a> {
 /// assert_eq!(q.view().scales::<f32>()?.to_vec(&ctx)?, [7.0 / 448.0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias(
+    "per_token_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_block_cast_to_fp8",
+    "fused_act_quant",
+    "fused_transpose_quant",
+    "fused_transpose_split_quant",
+    "fused_act_dequant_transpose_act_quant"
+))]
 pub fn quantize<'a, 'b, X: Element, Q: Fp8>(
     ctx: &Context,
     x: impl Into<Operand<'a, X>>,
@@ -86,7 +95,7 @@ pub(super) fn quantize_any_type(
 /// [`quantize`] for matrices of one shape that lie anywhere, such as the weights of each expert.
 /// `out` is a [stack](crate::Scheme::stacked) of as many. Nothing is uploaded, whatever their
 /// number.
-#[doc(alias = "fused_stack_quant", alias = "fused_stack_transpose_quant")]
+#[doc(alias("fused_stack_quant", "fused_stack_transpose_quant"))]
 pub fn quantize_stack<'a, 'b, X: Element, Q: Fp8>(
     ctx: &Context,
     matrices: impl IntoIterator<Item: Into<Operand<'a, X>>>,
@@ -108,6 +117,7 @@ pub fn quantize_stack<'a, 'b, X: Element, Q: Fp8>(
 /// for the gradient of the input and one for that of the weights.
 ///
 /// The option `transposed` is an error here.
+#[doc(alias = "cast_transpose")]
 pub fn quantize_both<'a, 'b, 'c, X: Element, Q: Fp8>(
     ctx: &Context,
     x: impl Into<Operand<'a, X>>,
@@ -187,6 +197,7 @@ fn run(
 
 /// [`quantize`] and [`unzip`](super::unzip) in one pass, with the same bits: each token of `x`
 /// `[T, H]` is read once and lands as FP8 in each of its rows. Blocks are 1x128 or 1x32.
+#[doc(alias = "fp8_permute")]
 pub fn quantize_unzip<'a, 'b, 'c, X: Float, Q: Fp8>(
     ctx: &Context,
     x: impl Into<View<'a, X>>,
@@ -200,9 +211,9 @@ pub fn quantize_unzip<'a, 'b, 'c, X: Float, Q: Fp8>(
     rows.expect_operands(op, x, out.codes.view())?;
     expect_row_blocks(op, "out", out.scheme)?;
     out.clear_gaps(ctx)?;
-    let row_bytes = [x.region.row_bytes(), out.view().bytes() / out.codes.rows().max(1)];
+    let row_bytes = out.view().bytes() / out.codes.rows().max(1);
     op.run(
-        || rows.read_traffic(ctx, row_bytes),
+        || rows.read_traffic(ctx, x.region.row_bytes(), row_bytes),
         |backend| match backend {
             Backend::Cpu => cpu::quantize_unzip(op, x, rows, out),
             Backend::Cuda(cuda) => cuda::quantize_unzip(cuda, op, x, rows, out),
@@ -228,6 +239,7 @@ impl<'a> DequantizeOptions<'a> {
 /// Multiplies each code of `x` by its block's scale in f32, and rounds that to the type of `out`.
 ///
 /// `x` may have any blocks and scale layout, and may be a stack.
+#[doc(alias = "fused_act_dequant")]
 pub fn dequantize<'a, 'b, Q: Fp8, Out: Float>(
     ctx: &Context,
     x: impl Into<QuantizedView<'a, Q>>,

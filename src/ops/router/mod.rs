@@ -67,6 +67,7 @@ impl<'a> RouterOptions<'a> {
 
     /// Chooses by score plus `bias` `[E, 1]`. The bias enters no weight and has no gradient;
     /// [`update_bias`](super::update_bias) moves it.
+    #[doc(alias("expert_bias", "e_score_correction_bias"))]
     pub fn bias(self, bias: impl Into<View<'a, f32>>) -> Self {
         Self { bias: Some(bias.into()), ..self }
     }
@@ -74,17 +75,20 @@ impl<'a> RouterOptions<'a> {
     /// Cuts the experts into `count` equal groups, scores each by the sum of its `rated_by` largest
     /// keys, and chooses only within the `kept` best. `rated_by` is 2 in DeepSeek-V3, 1 in
     /// DeepSeek-V2 and K / `kept` in TransformerEngine.
+    #[doc(alias("group_limited_topk", "num_groups", "group_topk"))]
     pub fn groups(self, count: usize, kept: usize, rated_by: usize) -> Self {
         Self { groups: Some(ExpertGroups { count, kept, rated_by }), ..self }
     }
 
     /// Divides the chosen scores by their sum plus 1e-20. After a softmax, that equals a softmax of
     /// the chosen logits alone, as Mixtral, Qwen3 and Granite have it.
+    #[doc(alias = "norm_topk_prob")]
     pub fn normalized(self) -> Self {
         Self { normalize: true, ..self }
     }
 
     /// Multiplies the weights by `factor`, last of all.
+    #[doc(alias = "routed_scaling_factor")]
     pub fn scale(self, factor: f32) -> Self {
         Self { scale: factor, ..self }
     }
@@ -149,6 +153,7 @@ impl ExpertGroups {
 /// D and a group's score are added up best first. A sum over all experts is made in 32 interleaved
 /// partial sums, which are then added in a tree. Both devices round alike, so they agree even on
 /// near ties.
+#[doc(alias("topk", "gating", "TopKRouter", "fused_topk_with_score_function"))]
 pub fn router<'a, 'b, 'c>(
     ctx: &Context,
     logits: impl Into<View<'a, f32>>,
@@ -197,6 +202,7 @@ pub fn router<'a, 'b, 'c>(
 /// [`drop_over_capacity`](super::drop_over_capacity) does not renormalize, so a dropped expert's
 /// score is still part of D. Pass a copy of the ids from **before** the drop, and `dweights` of 0
 /// in the dropped slots. Without normalizing, the ids from after the drop give the same result.
+#[doc(alias = "topk_backward")]
 pub fn router_bwd<'a, 'b, 'c, 'd, I: IndexElement>(
     ctx: &Context,
     logits: impl Into<View<'a, f32>>,

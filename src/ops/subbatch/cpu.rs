@@ -67,7 +67,7 @@ pub(super) fn zip_add(
 #[inline(always)]
 fn add<S: Simd, Acc: Format, Y: Format>(simd: S, sums: &mut [Acc], next: *const Acc, y: &[Y]) {
     for (col, y) in (0..).step_by(Pack::<S>::LEN).zip(y.chunks(Pack::<S>::LEN)) {
-        cpu::prefetch_across(sums, next, [col, Pack::<S>::LEN], cpu::LOOKAHEAD);
+        cpu::prefetch_across(sums, next, col, Pack::<S>::LEN, cpu::LOOKAHEAD);
         cpu::prefetch::<S, _>(y, cpu::LOOKAHEAD);
         let sum = Pack::load(simd, &sums[col..]);
         let y = Pack::load(simd, y);

@@ -14,6 +14,7 @@ use crate::{Context, DType, Dyn, Float, Matrix, Result, View, ViewMut};
 ///
 /// They come from [`ExpertRows`] at no cost, or from [`DistinctIndices`].
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Distinct<'a> {
     window: TokenWindow<'a>,
     tokens: usize,
@@ -124,6 +125,7 @@ fn check_chunks<'a>(
 }
 
 /// Adds rows to their tokens in place: `acc[index[r]] += y[r]`.
+/// `index` is a `&`[`DistinctIndices`], or the [`ExpertRows`] of a plan, which need no check.
 ///
 /// The accumulator is a `[T, H]` matrix in any number of chunks, all of S rows but for a shorter
 /// last one: token t is row `t % S` of chunk `t / S`. `y` is `[n or more, H]` for n indices. Rows
@@ -145,7 +147,7 @@ fn check_chunks<'a>(
 /// assert_eq!(out.to_vec(&ctx)?, [7.0, 0.0, 5.0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
-#[doc(alias = "zip_add", alias = "tokens_zip_unique_add")]
+#[doc(alias("zip_add", "tokens_zip_unique_add"))]
 pub fn tokens_zip_unique_add_subbatch<'a, 'b, 'c, Acc: Float, Y: Float>(
     ctx: &Context,
     acc: impl IntoIterator<Item: Into<ViewMut<'a, Acc>>>,
@@ -213,7 +215,7 @@ pub fn merge_subbatch_cast<'a, 'b, X: Float, Out: Float>(
 /// assert_eq!(out.to_vec(&ctx)?, [1.5, 256.0].map(bf16::from_f32));
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
-#[doc(alias = "to_dtype", alias = "astype", alias = "convert")]
+#[doc(alias("to_dtype", "astype", "convert"))]
 pub fn cast<'a, 'b, X: Float, Out: Float>(
     ctx: &Context,
     x: impl Into<View<'a, X>>,
@@ -242,4 +244,24 @@ fn run_merge_cast(
             Backend::Cuda(cuda) => cuda::merge_cast(cuda, chunks, out),
         },
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bf16;
+
+    #[test]
+    fn cast_names_itself_in_errors_and_profiles() {
+        let ctx = Context::cpu();
+        let x = Matrix::<f32>::zeros(&ctx, [2, 3]).unwrap();
+        let mut out = Matrix::<bf16>::zeros(&ctx, [3, 3]).unwrap();
+        let error = cast(&ctx, &x, &mut out).unwrap_err();
+        assert_eq!(error.to_string(), "cast: `out` has shape [3, 3], expected [2, 3]");
+
+        ctx.start_profile();
+        cast(&ctx, &x, out.view_mut().slice_rows(..2).unwrap()).unwrap();
+        let profile = ctx.finish_profile();
+        assert_eq!((profile[0].name, profile[0].bytes), ("cast", 6 * (4 + 2)));
+    }
 }

@@ -34,7 +34,7 @@ pub(super) fn swiglu(
         }
     };
     if let Some(out) = outputs.in_row_blocks() {
-        return for_each_block_row(out, live, (DType::F32, read_bytes), || block_row_task(&inputs));
+        return for_each_block_row(out, live, DType::F32, read_bytes, || block_row_task(&inputs));
     }
     let compute = |BlockTile { rows, cols, ahead, values }: BlockTile<'_>| {
         activate(&inputs, [rows, cols], ahead, Sink::new(values));

@@ -28,7 +28,10 @@ impl<'a, T> GateUp<'a, T> {
             op.expect(format_args!("{argument}.1"), up, first.shape())?;
             return Ok([first, up.erase()]);
         }
-        ensure!(cols % 2 == 0, "{op}: `{argument}` has {cols} columns, expected an even number");
+        ensure!(
+            cols.is_multiple_of(2),
+            "{op}: `{argument}` has {cols} columns, expected an even number"
+        );
         Ok([first.slice_cols(..cols / 2)?, first.slice_cols(cols / 2..)?])
     }
 }

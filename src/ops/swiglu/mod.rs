@@ -81,6 +81,14 @@ enum SwigluOutput<'a> {
 /// `out` is `[M, I]`: f32, bf16, or FP8 in any scheme. FP8 is what [`quantize`](super::quantize)
 /// would make of the f32 result. The devices compute the exponential differently: each is within
 /// 1e-5 of the exact value, as long as `σ(g)` is a normal number.
+#[doc(alias(
+    "silu_and_mul",
+    "weighted_swiglu",
+    "fused_spaq",
+    "fused_swiglu_act_quant",
+    "fuse_weighted_swiglu_fp8_quant",
+    "fused_swiglu_scale"
+))]
 pub fn swiglu<'a, 'b, X: Float, Out: Element>(
     ctx: &Context,
     x: impl Into<GateUp<'a, X>>,

@@ -94,13 +94,14 @@ impl<S: Simd> Avx2<S> {
     #[inline(always)]
     pub fn round_to_bf16(self, a: S::f32s, b: S::f32s) -> S::u16s {
         // SAFETY: `self` proves AVX2.
-        round_halves::<S>(unsafe {
+        let (low, high) = unsafe {
             let [low, high] = [0x0D0C_0908_0504_0100, 0x0F0E_0B0A_0706_0302];
             let order = opaque(_mm256_setr_epi64x(low, high, low, high));
             let a = _mm256_shuffle_epi8(self.raw(a), order);
             let b = _mm256_shuffle_epi8(self.raw(b), order);
             (self.vector(_mm256_unpacklo_epi64(a, b)), self.vector(_mm256_unpackhi_epi64(a, b)))
-        })
+        };
+        round_halves::<S>(low, high)
     }
 
     /// Values that fit as bytes, in the order that `ordered` puts right.

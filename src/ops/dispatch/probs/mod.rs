@@ -10,11 +10,8 @@ use crate::{Context, Dyn, Float, Matrix, Result, View, ViewMut};
 
 /// The expert of each slot, `[T, K]`, or −1 for none. It converts from a matrix or view of `i32`
 /// or `i64`.
-///
-/// An id below −1 or from E on, or an expert that one token names twice, is an
-/// [`ErrorKind::Index`](crate::ErrorKind::Index) error of the op that meets it. The limits are
-/// [`MAX_EXPERTS`](crate::ops::MAX_EXPERTS) and [`MAX_TOPK`](crate::ops::MAX_TOPK).
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct ExpertIds<'a>(View<'a, Dyn>);
 
 impl<'a, I: IndexElement> From<View<'a, I>> for ExpertIds<'a> {
@@ -43,6 +40,8 @@ impl<'a> ExpertIds<'a> {
 }
 
 /// What [`move_probs`] moves, and which way. Each direction is the gradient of its reverse.
+///
+/// `ExpertIds` are `ids.into()`, for `ids` as [`multihot`] takes them.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum ProbsMove<'a, T> {
@@ -73,6 +72,13 @@ pub enum ProbsMove<'a, T> {
 /// assert_eq!(dense.to_vec(&ctx)?, [0.25, 0.0, 0.75, 0.0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias(
+    "moe_permute_with_probs",
+    "probs_topk_guided_unzip",
+    "tokens_zip_prob",
+    "tokens_zip_prob_seq_subbatch",
+    "fused_multihot_prob_backto_topk"
+))]
 pub fn move_probs<'a, T: Float>(
     ctx: &Context,
     direction: ProbsMove<'_, T>,
@@ -129,6 +135,11 @@ pub fn move_probs<'a, T: Float>(
 }
 
 /// Writes the mask `out` `[T, E]`: 1 where a slot of token t names expert e, and 0 elsewhere.
+///
+/// `ids` `[T, K]` holds the expert of each slot, or −1 for none. An id below −1 or from E on, or an
+/// expert that one token names twice, is an [`ErrorKind::Index`](crate::ErrorKind::Index) error.
+/// The limits are [`MAX_EXPERTS`](crate::ops::MAX_EXPERTS) and [`MAX_TOPK`](crate::ops::MAX_TOPK).
+#[doc(alias("routing_map", "fused_topk_to_multihot", "indices_to_multihot"))]
 pub fn multihot<'a, 'b>(
     ctx: &Context,
     ids: impl Into<ExpertIds<'a>>,
@@ -149,6 +160,7 @@ pub fn multihot<'a, 'b>(
 
 /// Writes [`Plan::slot_row`] by expert: `out` `[T, E]` gets the row that token t has among those of
 /// expert e, counted from the plan's first, or −1 if t did not choose e.
+#[doc(alias = "row_id_map")]
 pub fn rowmap<'a>(ctx: &Context, plan: &Plan, out: impl Into<ViewMut<'a, i32>>) -> Result<()> {
     let out = out.into();
     let op = ctx.op("rowmap")?;

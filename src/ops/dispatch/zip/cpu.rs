@@ -124,7 +124,7 @@ fn sum<S: Simd, Y: Format, Out: Format>(
         }
         for &WeightedRow { row, weight, next } in rows {
             let row = &row[..cols];
-            cpu::prefetch_across(row, next.as_ptr(), [col, step], cpu::LOOKAHEAD / 2);
+            cpu::prefetch_across(row, next.as_ptr(), col, step, cpu::LOOKAHEAD / 2);
             let packs = cpu::padded::<Y, STEP>(&row[col..], &mut spare).chunks_exact(len);
             let pairs = sums.iter_mut().zip(packs);
             if let Some(weight) = weight {

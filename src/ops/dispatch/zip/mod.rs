@@ -54,6 +54,7 @@ impl<'a> ZipOptions<'a> {
 /// at the end. With weights, each step is one fused multiply-add. Padding is never read, and a
 /// token without rows gets +0. Fewer than M rows in `y` are an
 /// [`ErrorKind::Capacity`](crate::ErrorKind::Capacity) error.
+#[doc(alias("unpermute", "moe_unpermute", "combine", "tokens_zip", "tokens_weighted_zip"))]
 pub fn zip<'a, 'b, Y: Float, Out: Float>(
     ctx: &Context,
     y: impl Into<View<'a, Y>>,
@@ -67,6 +68,7 @@ pub fn zip<'a, 'b, Y: Float, Out: Float>(
 /// The gradient of [`unzip`](crate::ops::unzip): `dx[t]` is the sum of token t's rows of `dout`.
 ///
 /// `dout` is `[M or more, H]` and `dx` is `[T, H]`. This is [`zip`] with its default options.
+#[doc(alias = "permute_backward")]
 pub fn unzip_bwd<'a, 'b, Out: Float, X: Float>(
     ctx: &Context,
     dout: impl Into<View<'a, Out>>,

@@ -83,7 +83,7 @@ fn one_slot<S: Simd, Out: Format, Y: Format>(
     };
     for col in cols {
         let dout = scale(order, &dout[col..], &mut spare_dout, weight, &mut dy);
-        cpu::prefetch_across(y, next.as_ptr(), [col, STEP], cpu::LOOKAHEAD);
+        cpu::prefetch_across(y, next.as_ptr(), col, STEP, cpu::LOOKAHEAD);
         let y = cpu::padded::<Y, STEP>(&y[col..], &mut spare_y);
         for (number, (dout, y)) in dout.chunks_exact(len).zip(y.chunks_exact(len)).enumerate() {
             let (dout, y) = (order.load(dout), order.load(y));

@@ -74,6 +74,7 @@ struct ZipBwdOperands<'a> {
 /// assert_eq!(dweights.to_vec(&ctx)?, [10.0, 6.0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("unpermute_backward", "combine_backward"))]
 pub fn zip_bwd<'a, Out: Float, Y: Float>(
     ctx: &Context,
     dout: impl Into<View<'a, Out>>,

@@ -28,7 +28,8 @@ pub(in crate::ops) struct BlockRow<'a, 'b> {
 pub(in crate::ops) fn for_each_block_row<Write: FnMut(&mut BlockRow) -> Result<()>>(
     out: QuantizedViewMut<'_, Dyn>,
     rows: usize,
-    (source, read_bytes): (DType, usize),
+    source: DType,
+    read_bytes: usize,
     new_task: impl Fn() -> Write + Sync,
 ) -> Result<()> {
     let codes = out.codes.slice_rows(..rows)?;
@@ -87,7 +88,8 @@ impl BlockRow<'_, '_> {
     pub(super) fn quantize_rows(
         &mut self,
         x: View<'_, Dyn>,
-        [first, next]: [usize; 2],
+        first: usize,
+        next: usize,
     ) -> Result<()> {
         let size = x.dtype().size();
         let rows = self.codes.len();

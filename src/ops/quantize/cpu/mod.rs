@@ -52,10 +52,10 @@ fn quantize_one(
         }
         (None, x, QuantizeOutputs { untransposed: Some(out), transposed: None }) => {
             let write = |block_row: &mut BlockRow| {
-                block_row.quantize_rows(x, [block_row.first_row, block_row.rows().end])
+                block_row.quantize_rows(x, block_row.first_row, block_row.rows().end)
             };
-            let source = (x.dtype(), x.region.row_bytes());
-            for_each_block_row(out, live_rows(x.rows(), stop_at), source, || write)
+            let rows = live_rows(x.rows(), stop_at);
+            for_each_block_row(out, rows, x.dtype(), x.region.row_bytes(), || write)
         }
         (None, x, outputs) => quantize_block_tiles(op, TileSource::Plain(x), outputs, stop_at),
     }

@@ -36,9 +36,9 @@ fn gather(x: View<'_, Dyn>, tokens: &[i32], out: QuantizedViewMut<'_, Dyn>) -> R
             block_row.zero();
             return Ok(());
         };
-        block_row.quantize_rows(x, [first, token(block_row.first_row + 1).unwrap_or(first)])
+        block_row.quantize_rows(x, first, token(block_row.first_row + 1).unwrap_or(first))
     };
-    for_each_block_row(out, tokens.len(), (x.dtype(), x.region.row_bytes()), || write)
+    for_each_block_row(out, tokens.len(), x.dtype(), x.region.row_bytes(), || write)
 }
 
 /// Goes through `x`, quantises each token into the cache, and copies it to its rows from there. The
@@ -82,8 +82,11 @@ fn scatter(
                 continue;
             }
             let codes = &mut [Sink::new(stage)];
-            BlockRow { first_row: token, cols, codes, scales, quantizer }
-                .quantize_rows(x, [token, token + 1])?;
+            BlockRow { first_row: token, cols, codes, scales, quantizer }.quantize_rows(
+                x,
+                token,
+                token + 1,
+            )?;
             for row in targets {
                 // SAFETY: a plan gives each slot a row of its own, and each slot is visited once.
                 writer.sink(unsafe { shared.take(row) }).copy(stage, stage);

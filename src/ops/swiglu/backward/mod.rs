@@ -83,6 +83,7 @@ struct SwigluBwdWeighting<'a> {
 /// assert_eq!(dx.to_vec(&ctx)?, [1.5, 0.0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("dswiglu", "fused_swiglu_probs_bwd"))]
 pub fn swiglu_bwd<'a, 'b, T: Float>(
     ctx: &Context,
     x: impl Into<GateUp<'a, T>>,
