@@ -28,7 +28,8 @@ pub fn run(full: bool) -> Result<()> {
         println!("  not run: set FUSED_MOE_MODEL to the folder of the Granite model");
         return Ok(());
     };
-    let (mut pairs, mut peaks) = (LINES.map(|_| Vec::new()), LINES.map(|_| 0));
+    let mut pairs = LINES.map(|_| Vec::new());
+    let mut peaks = LINES.map(|_| 0);
     for _ in 0..if full { 3 } else { 1 } {
         let folder = scratch()?;
         let out = folder.path().join("out");

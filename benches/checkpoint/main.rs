@@ -20,8 +20,8 @@ fn main() -> Result<()> {
     if arguments.first().is_some_and(|first| first == scaling::ONE_STEP) {
         return scaling::one_step(&arguments[1..]);
     }
-    let (full, filter) =
-        (arguments.iter().any(|a| a == "--bench"), arguments.iter().find(|a| !a.starts_with('-')));
+    let full = arguments.iter().any(|a| a == "--bench");
+    let filter = arguments.iter().find(|a| !a.starts_with('-'));
     type Benchmark = fn(bool) -> Result<()>;
     // A child's peak memory starts at this process's, so the command is measured first.
     let all: [(&str, Benchmark); 5] = [

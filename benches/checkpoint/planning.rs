@@ -69,7 +69,9 @@ fn layout([stages, tp, dp, ep]: [usize; 4]) -> Result<Layout> {
 
 /// Gives the number of pieces.
 fn write_hollow(folder: &Path, tensors: &[TensorSpec], layout: &Layout) -> Result<usize> {
-    let (assignment, mut ends, mut count) = (layout.assign(tensors)?, vec![0; layout.ranks()], 0);
+    let assignment = layout.assign(tensors)?;
+    let mut ends = vec![0; layout.ranks()];
+    let mut count = 0;
     let mut text = format!(
         r#"{{"format":"fused-moe","version":1,"ranks":{},"attachments":{{}},"state":{{}},"tensors":{{"#,
         ends.len()
@@ -79,14 +81,17 @@ fn write_hollow(folder: &Path, tensors: &[TensorSpec], layout: &Layout) -> Resul
         for (share, ranks) in assignment.holders(i) {
             let file = ranks[i % ranks.len()];
             for piece in share.pieces() {
-                let (start, offset, shape) = (ends[file], piece.offset(), piece.shape());
+                let start = ends[file];
+                let offset = piece.offset();
+                let shape = piece.shape();
                 pieces.push(format!(
                     r#"{{"file":{file},"start":{start},"offset":{offset:?},"shape":{shape:?}}}"#
                 ));
                 ends[file] += (piece.len() * tensor.dtype().size()).next_multiple_of(8);
             }
         }
-        let (comma, dtype) = (if i == 0 { "" } else { "," }, tensor.dtype().name().to_uppercase());
+        let comma = if i == 0 { "" } else { "," };
+        let dtype = tensor.dtype().name().to_uppercase();
         write!(
             text,
             r#"{comma}"{}":{{"dtype":"{dtype}","shape":{:?},"pieces":[{}]}}"#,
@@ -117,11 +122,15 @@ pub fn run(full: bool) -> Result<()> {
 }
 
 fn plan(layers: usize, experts: usize, from: [usize; 4], to: [usize; 4]) -> Result<()> {
-    let (folder, tensors, from, to) =
-        (scratch()?, tensors(layers, experts), layout(from)?, layout(to)?);
+    let folder = scratch()?;
+    let tensors = tensors(layers, experts);
+    let from = layout(from)?;
+    let to = layout(to)?;
     let pieces = write_hollow(folder.path(), &tensors, &from)?;
     let manifest = fs::metadata(folder.path().join("fused-moe.manifest.json"))?.len() >> 20;
-    let (keys, old, new) = (tensors.len(), from.ranks(), to.ranks());
+    let keys = tensors.len();
+    let old = from.ranks();
+    let new = to.ranks();
     println!(
         "  {layers} layers, {old} ranks to {new}: {keys} tensors, {pieces} pieces, a manifest of {manifest} MiB"
     );
@@ -130,8 +139,10 @@ fn plan(layers: usize, experts: usize, from: [usize; 4], to: [usize; 4]) -> Resu
 
     let (seconds, peak, checkpoint) = with_peak(|| Ok(Checkpoint::open(&folder)?))?;
     report("open", seconds, peak);
-    let (ctx, assignment, mut slowest, mut total) =
-        (Context::cpu(), to.assign(&tensors)?, [0f64; 2], 0.0);
+    let ctx = Context::cpu();
+    let assignment = to.assign(&tensors)?;
+    let mut slowest = [0f64; 2];
+    let mut total = 0.0;
     for rank in 0..new {
         let own = tensors
             .iter()
@@ -160,7 +171,8 @@ fn plan(layers: usize, experts: usize, from: [usize; 4], to: [usize; 4]) -> Resu
                 &LoadOptions::default().subset().dry_run(),
             )?)
         })?;
-        (slowest, total) = ([slowest[0].max(seconds), slowest[1].max(peak)], total + seconds);
+        slowest = [slowest[0].max(seconds), slowest[1].max(peak)];
+        total = total + seconds;
     }
     report(
         &format!("the slowest rank's plan of its load (all: {total:.1} s)"),

@@ -43,11 +43,14 @@ fn run(tensors: usize, side: usize, rounds: usize) -> Result<()> {
         "  {tensors} tensors of [{side}, {side}], {:.1} MiB",
         size_of_val(&*data) as f64 / 1048576.0
     );
-    let (mut plain, mut saves, mut loads, mut pauses) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut plain = Vec::new();
+    let mut saves = Vec::new();
+    let mut loads = Vec::new();
+    let mut pauses = Vec::new();
     for _ in 0..rounds {
         let folder = scratch()?;
-        let (ours, other) = (&folder.path().join("ours"), &folder.path().join("other"));
+        let ours = &folder.path().join("ours");
+        let other = &folder.path().join("other");
         let written = timed(|| write_plainly(bytemuck::cast_slice(&data), other))?.0;
         fs::remove_file(other)?;
         let saved = save_all(&data, side, ours, false)?;
@@ -101,11 +104,13 @@ fn write_plainly(bytes: &[u8], path: &Path) -> Result<()> {
 
 /// The seconds until the slowest rank may go on. Building the state dict is part of them.
 pub fn save_all(data: &[bf16], side: usize, folder: &Path, background: bool) -> Result<f64> {
-    let (ctx, options, tensors) =
-        (&Context::cpu(), &SaveOptions::default(), data.len() / side / side);
+    let ctx = &Context::cpu();
+    let options = &SaveOptions::default();
+    let tensors = data.len() / side / side;
     let times = ThreadComm::run(SAVERS, |comm| {
         let (seconds, pending) = timed(|| {
-            let (mut state, own) = (StateDict::new(), data.chunks(side * side).enumerate());
+            let mut state = StateDict::new();
+            let own = data.chunks(side * side).enumerate();
             for (number, tensor) in own.skip(comm.rank() * tensors / SAVERS).take(tensors / SAVERS)
             {
                 state.insert(
@@ -127,11 +132,11 @@ pub fn save_all(data: &[bf16], side: usize, folder: &Path, background: bool) -> 
 
 /// Each rank opens the checkpoint for itself, as a process would.
 pub fn load_halves(folder: &Path, side: usize, halves: &mut [Vec<bf16>]) -> Result<()> {
-    let (halves, cols) =
-        (Vec::from_iter(halves.iter_mut().map(std::sync::Mutex::new)), side / LOADERS);
+    let halves = Vec::from_iter(halves.iter_mut().map(std::sync::Mutex::new));
+    let cols = side / LOADERS;
     ThreadComm::run(LOADERS, |comm| {
-        let (mut half, mut state) =
-            (halves[comm.rank()].lock().expect("each rank has its own"), StateDict::new());
+        let mut half = halves[comm.rank()].lock().expect("each rank has its own");
+        let mut state = StateDict::new();
         let piece = Piece::new([side; 2], [0, comm.rank() * cols], [side, cols])?;
         for (number, tensor) in half.chunks_mut(side * cols).enumerate() {
             state.insert_mut(key(number), &piece, ViewMut::new(tensor, [side, cols])?)?;

@@ -60,8 +60,11 @@ fn costs([tensors, side]: [usize; 2]) -> Result<[Cost; 4]> {
 /// folder, and in the page cache.
 pub fn one_step(arguments: &[String]) -> Result<()> {
     let [step, tensors, side] = arguments.first_chunk().context("expected a step and two sizes")?;
-    let (tensors, side): (usize, usize) = (tensors.parse()?, side.parse()?);
-    let (len, saved, other) = (tensors * side * side, Path::new("saved"), Path::new("other"));
+    let tensors: usize = tensors.parse()?;
+    let side: usize = side.parse()?;
+    let len = tensors * side * side;
+    let saved = Path::new("saved");
+    let other = Path::new("other");
     let (seconds, mebibytes, ()) = match &**step {
         "load" => {
             let mut halves = vec![vec![bf16::ONE; len / LOADERS]; LOADERS];
@@ -74,7 +77,8 @@ pub fn one_step(arguments: &[String]) -> Result<()> {
             fs::remove_dir_all(other).map(|()| cost)?
         }
         _ => {
-            let (data, background) = (random(len), step == "save_async");
+            let data = random(len);
+            let background = step == "save_async";
             let folder = if background { other } else { saved };
             with_peak(|| save_all(&data, side, folder, background).map(drop))?
         }

@@ -1,22 +1,24 @@
 //! What a checkpoint of any format holds, and where the bytes lie. A format's reader fills a
-//! [`Builder`] and reads no tensor data.
+//! [`CatalogBuilder`] and reads no tensor data.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rayon::prelude::*;
 
 use super::Format;
-pub(crate) use super::data_file::{Checksums, DataFile};
+use super::data_file::DataFile;
 use super::error::{damaged, unsupported};
-use super::quant::{self, Quantization};
+use super::quant::Quantization;
+use super::stored::{Chunk, StoredTensor};
 use crate::shard::Value;
-use crate::shard::census::count_distinct;
-use crate::shard::index::{Index, disjoint};
-use crate::shard::rect::{Dims, Rect, checked_bytes, locate, row_major};
+use crate::shard::metadata::count_distinct;
+use crate::shard::rect::{Dims, Rect, checked_bytes, locate};
+use crate::shard::rect_tree::{RectTree, disjoint};
 use crate::{DType, Result};
 
 /// In a foreign format. The size of the manifest bounds those of our own.
@@ -32,41 +34,6 @@ pub(crate) fn check_count(path: &Path, tensors: usize) -> Result<()> {
         return Err(unsupported(path, cause));
     }
     Ok(())
-}
-
-/// Where the elements of a box lie in a file.
-#[derive(Clone, Debug)]
-pub(crate) struct Chunk {
-    pub file: usize,
-    /// The byte at which the box's first element starts.
-    pub start: usize,
-    /// The bytes between neighbours on each axis. Without them, the box is row-major with no gaps.
-    strides: Option<Box<[usize]>>,
-}
-
-impl Chunk {
-    pub fn strides(&self, rect: &Rect, dtype: DType) -> Dims {
-        self.strides
-            .as_deref()
-            .map_or_else(|| row_major(&rect.shape, dtype.size()), Dims::from_slice)
-    }
-}
-
-/// A whole tensor of a checkpoint.
-#[derive(Debug)]
-pub(crate) struct Stored {
-    pub key: String,
-    pub dtype: DType,
-    pub shape: Dims,
-    /// Disjoint, not empty, and inside both the tensor and their files. They may leave gaps.
-    pub chunks: Index<Chunk>,
-    pub files: Arc<[DataFile]>,
-    /// On each axis, the number of distinct offsets that the ranks' shards had.
-    pub degrees: Dims,
-    /// Its place among the keys of its catalog.
-    pub number: usize,
-    /// For FP8 codes whose scales are `{key}_scale_inv`: the rows and columns that share one.
-    pub block: Option<[usize; 2]>,
 }
 
 /// What is not a tensor.
@@ -87,7 +54,7 @@ pub(crate) struct Catalog {
     /// The file that lists the rest, or else the first data file.
     pub index: PathBuf,
     pub files: Arc<[DataFile]>,
-    pub tensors: BTreeMap<String, Arc<Stored>>,
+    pub tensors: BTreeMap<String, Arc<StoredTensor>>,
     pub extras: Extras,
     /// Files such as `config.json`, by the name that they have in a Hugging Face folder.
     pub attachments: BTreeMap<String, DataFile>,
@@ -111,7 +78,7 @@ pub(crate) enum Order {
 pub(crate) struct StoredPiece {
     pub rect: Rect,
     pub order: Order,
-    /// What [`Builder::add_file`] returned.
+    /// What [`CatalogBuilder::add_file`] returned.
     pub file: usize,
     /// The bytes that belong to the piece, from its first element on. It may leave some unused only
     /// if it is [strided](Order::Strided).
@@ -136,7 +103,7 @@ impl Listing {
 
 /// Collects what a reader finds. [`finish`](Self::finish) checks every number in it.
 #[derive(Debug, Default)]
-pub(crate) struct Builder {
+pub(crate) struct CatalogBuilder {
     pub files: Vec<DataFile>,
     pub tensors: BTreeMap<String, Listing>,
     pub extras: Extras,
@@ -144,7 +111,7 @@ pub(crate) struct Builder {
     pub notes: Vec<String>,
 }
 
-impl Builder {
+impl CatalogBuilder {
     pub fn add_file(&mut self, mut file: DataFile) -> usize {
         // A name may hold any number, and callers count on from a rank.
         file.rank = file.rank.filter(|&rank| i32::try_from(rank).is_ok());
@@ -201,14 +168,6 @@ impl Catalog {
         }
         Ok(())
     }
-
-    /// Gives FP8 codes their block, as the file `source` says. The catalog is not yet in use.
-    pub fn link_scales(&mut self, key: &str, block: [usize; 2], source: &Path) -> Result<()> {
-        quant::check_block(self, key, block, source)?;
-        let codes = self.tensors.get_mut(key).and_then(Arc::get_mut);
-        codes.expect("the codes are there, and not shared").block = Some(block);
-        Ok(())
-    }
 }
 
 impl Listing {
@@ -218,7 +177,7 @@ impl Listing {
         number: usize,
         files: &Arc<[DataFile]>,
         excess: &AtomicUsize,
-    ) -> Result<Stored, String> {
+    ) -> Result<StoredTensor, String> {
         let Self { dtype, shape, pieces, degrees } = self;
         checked_bytes(&shape, dtype).map_err(|error| error.to_string())?;
         let mut chunks = Vec::with_capacity(pieces.len());
@@ -230,8 +189,18 @@ impl Listing {
         if degrees.len() != shape.len() || degrees.contains(&0) {
             return Err(format!("the degrees {degrees:?} do not fit the shape {shape:?}"));
         }
-        let (key, chunks) = (key.to_owned(), Index::new(without_overlaps(chunks, dtype, excess)?));
-        Ok(Stored { key, dtype, shape, chunks, files: files.clone(), degrees, number, block: None })
+        let key = key.to_owned();
+        let chunks = RectTree::new(without_overlaps(chunks, dtype, excess)?);
+        Ok(StoredTensor {
+            key,
+            dtype,
+            shape,
+            chunks,
+            files: files.clone(),
+            degrees,
+            number,
+            block: None,
+        })
     }
 }
 
@@ -261,8 +230,9 @@ impl StoredPiece {
             let DataFile { path, len, .. } = data;
             return Err(format!("its bytes {bytes:?} are not among the {len} of {path:?}"));
         }
-        let (mut start, len, size) =
-            (bytes.start as usize, (bytes.end - bytes.start) as usize, dtype.size());
+        let mut start = bytes.start as usize;
+        let len = (bytes.end - bytes.start) as usize;
+        let size = dtype.size();
         let misfit = || format!("{len} bytes do not fit the piece {rect} of {dtype}, {order:?}");
         let elements = match order {
             Order::RowMajor => 0..rect.len(),

@@ -43,11 +43,11 @@ pub(crate) enum Checksums {
         sums: Vec<u32>,
     },
     /// The CRC-32 of some ranges, as ZIP archives have it. Only a read of a whole range can check one.
-    Members(Vec<Member>),
+    Zip(Vec<ZipChecksum>),
 }
 
 /// A range of bytes, and its checksum.
-type Member = (Range<u64>, u32);
+type ZipChecksum = (Range<u64>, u32);
 
 thread_local! {
     static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -55,7 +55,7 @@ thread_local! {
 
 impl DataFile {
     pub fn new(path: PathBuf, len: u64, rank: Option<usize>, mut checksums: Checksums) -> Self {
-        if let Checksums::Members(members) = &mut checksums {
+        if let Checksums::Zip(members) = &mut checksums {
             members.sort_unstable_by_key(|(bytes, _)| bytes.end);
         }
         let is_checked = matches!(checksums, Checksums::Blocks { .. });
@@ -118,7 +118,7 @@ impl DataFile {
         match &self.checksums {
             Checksums::None => 0,
             Checksums::Blocks { .. } => self.len,
-            Checksums::Members(members) => {
+            Checksums::Zip(members) => {
                 members.iter().map(|(bytes, _)| bytes.end - bytes.start).sum()
             }
         }
@@ -126,7 +126,9 @@ impl DataFile {
 
     /// Checks its length and all its checksums.
     pub fn check(&self, progress: &Progress<'_>) -> Result<()> {
-        let (file, len, window) = (self.open()?, self.len as usize, self.sizes().1);
+        let file = self.open()?;
+        let len = self.len as usize;
+        let window = self.sizes().1;
         let fault_in_window = |start: usize| {
             let len = window.min(len - start);
             let read = with_buffer(len, |buffer| self.read_blocks(&file, buffer, start));
@@ -138,24 +140,29 @@ impl DataFile {
                 let starts = (0..len).into_par_iter().step_by(window);
                 starts.find_map_first(fault_in_window).map_or(Ok(()), Err)
             }
-            Checksums::Members(members) => {
-                members.par_iter().try_for_each(|member| self.check_member(&file, member, progress))
-            }
+            Checksums::Zip(members) => members
+                .par_iter()
+                .try_for_each(|member| self.check_zip_member(&file, member, progress)),
         }
     }
 
     /// Checks the member of an archive that holds this byte, if it has a checksum.
-    pub fn check_member_at(&self, byte: u64) -> Result<()> {
-        let Checksums::Members(members) = &self.checksums else { return Ok(()) };
+    pub fn check_zip_member_at(&self, byte: u64) -> Result<()> {
+        let Checksums::Zip(members) = &self.checksums else { return Ok(()) };
         let member = members.get(members.partition_point(|(bytes, _)| bytes.end <= byte));
         let silent = Progress::new(None, None, std::iter::empty());
         match member.filter(|(bytes, _)| bytes.contains(&byte)) {
-            Some(member) => self.check_member(&self.open()?, member, &silent),
+            Some(member) => self.check_zip_member(&self.open()?, member, &silent),
             None => Ok(()),
         }
     }
 
-    fn check_member(&self, file: &File, member: &Member, progress: &Progress<'_>) -> Result<()> {
+    fn check_zip_member(
+        &self,
+        file: &File,
+        member: &ZipChecksum,
+        progress: &Progress<'_>,
+    ) -> Result<()> {
         let (bytes, sum) = member;
         let mut digest = Digest::new(CrcAlgorithm::Crc32IsoHdlc);
         for start in bytes.clone().step_by(WINDOW_BYTES) {

@@ -13,6 +13,19 @@ pub(crate) fn damaged(path: &Path, cause: impl Display) -> Error {
     Error::new(ErrorKind::Damaged, format!("{path:?} is damaged: {}", brief(cause)))
 }
 
+/// Gives one of these errors the one that led to it, as its source. The message stays.
+pub(crate) fn caused_by(
+    error: Error,
+    source: impl std::error::Error + Send + Sync + 'static,
+) -> Error {
+    Error::with_source(error.kind(), error, source)
+}
+
+/// Adds a likely cause or a cure after an error's message.
+pub(crate) fn with_hint(error: Error, hint: impl Display) -> Error {
+    Error::with_source(error.kind(), format!("{error}; {hint}"), error)
+}
+
 pub(crate) fn wrong_checksum(path: &Path, bytes: &Range<impl Debug>) -> Error {
     damaged(path, format_args!("the checksum of its bytes {bytes:?} is wrong"))
 }
@@ -78,15 +91,24 @@ pub(crate) trait OnPath<T> {
 impl<T> OnPath<T> for io::Result<T> {
     fn on(self, action: &str, path: &Path) -> Result<T> {
         self.map_err(|error| {
-            Error::new(ErrorKind::Io, format!("cannot {action} {path:?}: {error}"))
+            Error::with_source(ErrorKind::Io, format!("cannot {action} {path:?}: {error}"), error)
         })
     }
 
     fn reading(self, path: &Path) -> Result<T> {
-        match self.as_ref().map_err(io::Error::kind) {
-            Err(io::ErrorKind::NotFound) => Err(missing(path)),
-            Err(io::ErrorKind::UnexpectedEof) => Err(damaged(path, "it is cut short")),
-            _ => self.on("read", path),
-        }
+        self.or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound => Err(caused_by(missing(path), error)),
+            io::ErrorKind::UnexpectedEof => Err(caused_by(damaged(path, "it is cut short"), error)),
+            _ => Err(error).on("read", path),
+        })
     }
+}
+
+/// How many keys there are, and the first of them.
+pub(crate) fn count_with_example<'a>(mut keys: impl Iterator<Item = &'a String>) -> Option<String> {
+    let first = keys.next()?;
+    Some(match keys.count() {
+        0 => format!("{first:?}"),
+        more => format!("{first:?} and {more} more"),
+    })
 }

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, OnceLock};
 
-use super::catalog::Stored;
+use super::dtypes::is_castable;
 use super::quant::{Description, Parts, Weight};
+use super::stored::StoredTensor;
 use crate::error::ensure;
 use crate::shard::rect::{Dims, checked_bytes};
 use crate::{DType, Error, Recipe, Result};
@@ -21,10 +22,10 @@ pub(crate) struct Expr(Arc<Node>);
 pub(crate) struct Node {
     pub dtype: DType,
     pub shape: Dims,
-    pub step: Step,
+    pub op: ExprOp,
     pub inputs: Vec<Expr>,
     depth: usize,
-    /// Whether it is a [`Step::Weight`], or only moves one.
+    /// Whether it is a [`ExprOp::Weight`], or only moves one.
     pub(super) has_scaled_source: bool,
     /// For a quantised weight: its codes, its scales and the rest.
     pub(super) parts: Memo<Parts>,
@@ -47,8 +48,8 @@ impl<T: Clone> Memo<T> {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Step {
-    Stored(Arc<Stored>),
+pub(crate) enum ExprOp {
+    Stored(Arc<StoredTensor>),
     Slice {
         axis: usize,
         start: usize,
@@ -87,24 +88,14 @@ impl Deref for Expr {
     }
 }
 
-/// Whether casts lead from and to this type.
-pub(crate) fn is_castable(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
-}
-
-/// Whether this is a type of codes that may have scales.
-pub(crate) fn is_fp8(dtype: DType) -> bool {
-    matches!(dtype, DType::F8E4M3 | DType::F8E5M2)
-}
-
 impl Expr {
-    pub fn stored(tensor: &Arc<Stored>) -> Self {
-        Self::node(tensor.dtype, tensor.shape.clone(), Step::Stored(tensor.clone()), Vec::new())
+    pub fn stored(tensor: &Arc<StoredTensor>) -> Self {
+        Self::node(tensor.dtype, tensor.shape.clone(), ExprOp::Stored(tensor.clone()), Vec::new())
     }
 
-    pub(super) fn new(dtype: DType, shape: Dims, step: Step, inputs: Vec<Self>) -> Result<Self> {
+    pub(super) fn new(dtype: DType, shape: Dims, op: ExprOp, inputs: Vec<Self>) -> Result<Self> {
         checked_bytes(&shape, dtype)?;
-        let expr = Self::node(dtype, shape, step, inputs);
+        let expr = Self::node(dtype, shape, op, inputs);
         ensure!(
             expr.depth <= MAX_DEPTH,
             "it is made in more than {MAX_DEPTH} steps, which is the limit"
@@ -112,16 +103,16 @@ impl Expr {
         Ok(expr)
     }
 
-    fn node(dtype: DType, shape: Dims, step: Step, inputs: Vec<Self>) -> Self {
+    fn node(dtype: DType, shape: Dims, op: ExprOp, inputs: Vec<Self>) -> Self {
         let depth = inputs.iter().map(|input| input.depth + 1).max().unwrap_or(0);
-        let has_scaled_source = match &step {
-            Step::Weight(_) => true,
+        let has_scaled_source = match &op {
+            ExprOp::Weight(_) => true,
             _ => inputs.iter().any(|input| input.has_scaled_source),
         };
         Self(Arc::new(Node {
             dtype,
             shape,
-            step,
+            op,
             inputs,
             depth,
             has_scaled_source,
@@ -130,8 +121,8 @@ impl Expr {
         }))
     }
 
-    fn then(&self, shape: Dims, step: Step) -> Result<Self> {
-        Self::new(self.dtype, shape, step, vec![self.clone()])
+    fn then(&self, shape: Dims, op: ExprOp) -> Result<Self> {
+        Self::new(self.dtype, shape, op, vec![self.clone()])
     }
 
     /// The same for clones, and different for any two other expressions that are alive.
@@ -143,10 +134,10 @@ impl Expr {
     pub fn sources<'a>(
         &'a self,
         seen: &mut HashSet<usize>,
-        visit: &mut impl FnMut(&'a Arc<Stored>),
+        visit: &mut impl FnMut(&'a Arc<StoredTensor>),
     ) {
-        match &self.step {
-            Step::Stored(tensor) => visit(tensor),
+        match &self.op {
+            ExprOp::Stored(tensor) => visit(tensor),
             _ if seen.insert(self.id()) => {
                 self.inputs.iter().for_each(|input| input.sources(seen, visit))
             }
@@ -155,9 +146,9 @@ impl Expr {
     }
 
     /// The first stored tensor that this is made of.
-    pub fn first_source(&self) -> &Stored {
-        match &self.step {
-            Step::Stored(tensor) => tensor,
+    pub fn first_source(&self) -> &StoredTensor {
+        match &self.op {
+            ExprOp::Stored(tensor) => tensor,
             _ => self.inputs[0].first_source(),
         }
     }
@@ -180,14 +171,16 @@ impl Expr {
             return Ok(self.clone());
         }
         shape[axis] = range.len();
-        self.then(shape, Step::Slice { axis, start: range.start })
+        self.then(shape, ExprOp::Slice { axis, start: range.start })
     }
 
     pub fn concat(parts: Vec<Self>, axis: usize) -> Result<Self> {
         ensure!(!parts.is_empty(), "there is nothing to join");
-        let (dtype, mut shape) = (parts[0].dtype, parts[0].shape.clone());
+        let dtype = parts[0].dtype;
+        let mut shape = parts[0].shape.clone();
         ensure!(axis < shape.len(), "the shape {shape:?} has no axis {axis}");
-        let (mut starts, mut end) = (Vec::with_capacity(parts.len()), 0usize);
+        let mut starts = Vec::with_capacity(parts.len());
+        let mut end = 0usize;
         for part in &parts {
             let fits = |other: usize| other == axis || part.shape[other] == shape[other];
             ensure!(
@@ -205,7 +198,7 @@ impl Expr {
             return Ok(only.clone());
         }
         shape[axis] = end;
-        Self::new(dtype, shape, Step::Concat { axis, starts }, parts)
+        Self::new(dtype, shape, ExprOp::Concat { axis, starts }, parts)
     }
 
     pub fn permute(&self, order: &[usize]) -> Result<Self> {
@@ -219,7 +212,7 @@ impl Expr {
             return Ok(self.clone());
         }
         let shape = order.iter().map(|&axis| self.shape[axis]).collect();
-        self.then(shape, Step::Permute { order: Dims::from_slice(order) })
+        self.then(shape, ExprOp::Permute { order: Dims::from_slice(order) })
     }
 
     /// The same elements in the same row-major order.
@@ -232,7 +225,7 @@ impl Expr {
         if shape == &self.shape[..] {
             return Ok(self.clone());
         }
-        self.then(Dims::from_slice(shape), Step::Reshape)
+        self.then(Dims::from_slice(shape), ExprOp::Reshape)
     }
 
     /// Rounds to nearest even. Reading it fails where a finite value would become infinite.
@@ -254,6 +247,6 @@ impl Expr {
             "{} cannot be cast to {dtype}: casts are among f16, bf16, f32 and f64",
             self.dtype
         );
-        Self::new(dtype, self.shape.clone(), Step::Cast { allows_overflow }, vec![self.clone()])
+        Self::new(dtype, self.shape.clone(), ExprOp::Cast { allows_overflow }, vec![self.clone()])
     }
 }

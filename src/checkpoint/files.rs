@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
 
-use super::error::{OnPath, damaged, unsupported};
+use super::error::{OnPath, caused_by, damaged, unsupported};
 use crate::Result;
 use crate::device::zeroed_vec;
 
@@ -88,8 +88,9 @@ pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
     if bytes.starts_with(LFS_POINTER) {
         return Err(unsupported(path, IS_POINTER));
     }
-    let text = std::str::from_utf8(without_bom(&bytes)).ok().filter(|text| !text.contains('\0'));
-    text.map(str::to_owned).ok_or_else(|| unsupported(path, "it is not UTF-8 text"))
+    let not_text = || unsupported(path, "it is not UTF-8 text");
+    let text = str::from_utf8(without_bom(&bytes)).map_err(|error| caused_by(not_text(), error))?;
+    if text.contains('\0') { Err(not_text()) } else { Ok(text.to_owned()) }
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
@@ -97,9 +98,9 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<
 }
 
 pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(without_bom(bytes)).map_err(|error| match error.is_eof() {
-        true => damaged(path, format_args!("it is cut short: {error}")),
-        false => damaged(path, error),
+    serde_json::from_slice(without_bom(bytes)).map_err(|error| {
+        let short = if error.is_eof() { "it is cut short: " } else { "" };
+        caused_by(damaged(path, format_args!("{short}{error}")), error)
     })
 }
 

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::catalog::Catalog;
-use super::expr::{Expr, Step};
+use super::expr::{Expr, ExprOp};
 use crate::error::mismatch;
 use crate::shard::Share;
 use crate::shard::entry::Entry;
@@ -13,12 +13,12 @@ use crate::{Error, Result};
 
 /// Gate and up alternate on this axis, once for each shard.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Weave {
+pub(super) struct Interleaving {
     pub axis: usize,
     pub shards: usize,
 }
 
-impl Weave {
+impl Interleaving {
     /// Whether a rank that holds this share gets one of the shards as it was saved.
     fn fits(self, share: &Share) -> bool {
         let len = share.global_shape()[self.axis] / self.shards;
@@ -43,10 +43,12 @@ pub(super) fn check_load<'a>(
     catalog: &'a Catalog,
     wanted: impl Iterator<Item = (&'a Entry, &'a Expr)>,
 ) -> Result<()> {
-    let mut tracker = Tracker::new(&catalog.extras.interleaved);
+    let mut tracker = InterleavingTracker::new(&catalog.extras.interleaved);
     for (Entry { key, share, .. }, expr) in wanted {
-        if let Some(weave) = tracker.weave(key, expr)?.filter(|weave| !weave.fits(share)) {
-            return Err(weave.refusal(key, "a job with other shards"));
+        if let Some(interleaving) =
+            tracker.interleaving(key, expr)?.filter(|interleaving| !interleaving.fits(share))
+        {
+            return Err(interleaving.refusal(key, "a job with other shards"));
         }
     }
     Ok(())
@@ -56,44 +58,47 @@ const CURE: &str = "`--keep-interleaved` or `LoadOptions::keep_interleaved` take
 
 /// A tensor in which the halves alternate in no regular way.
 #[derive(Clone, Copy)]
-struct Scrambled<'a> {
+struct Irregular<'a> {
     stored: &'a str,
 }
 
 /// Follows the interleaved axes of a checkpoint through expressions.
-pub(super) struct Tracker<'a> {
+pub(super) struct InterleavingTracker<'a> {
     axes: &'a BTreeMap<String, usize>,
     /// With the stored key, by the ids of living expressions.
-    known: HashMap<usize, Found<'a>>,
+    known: HashMap<usize, Traced<'a>>,
 }
 
-type Found<'a> = Result<Option<(Weave, &'a str)>, Scrambled<'a>>;
+type Traced<'a> = Result<Option<(Interleaving, &'a str)>, Irregular<'a>>;
 
-impl<'a> Tracker<'a> {
+impl<'a> InterleavingTracker<'a> {
     pub fn new(axes: &'a BTreeMap<String, usize>) -> Self {
         Self { axes, known: HashMap::new() }
     }
 
     /// How the tensor `key` is interleaved, if it is. It is an error if rules have cut, joined or
     /// reshaped the axis without regard to its shards.
-    pub fn weave(&mut self, key: &str, expr: &'a Expr) -> Result<Option<Weave>> {
+    pub fn interleaving(&mut self, key: &str, expr: &'a Expr) -> Result<Option<Interleaving>> {
         if self.axes.is_empty() {
             return Ok(None);
         }
-        let found = self.find(expr).map_err(|Scrambled { stored }| {
+        let found = self.find(expr).map_err(|Irregular { stored }| {
             mismatch(format!(
                 "{key:?} would mix up gate and up, which alternate by shard in Paddle's {stored:?}: \
                  take them apart with `fused_ffn`, or else {CURE}"
             ))
         })?;
-        Ok(found.map(|(weave, _)| weave))
+        Ok(found.map(|(interleaving, _)| interleaving))
     }
 
-    fn find(&mut self, expr: &'a Expr) -> Found<'a> {
-        if let Step::Stored(tensor) = &expr.step {
-            let weave = |&axis: &usize| Some(Weave { axis, shards: *tensor.degrees.get(axis)? });
-            let weave = self.axes.get(&tensor.key).and_then(weave);
-            return Ok(weave.filter(|weave| weave.shards > 1).map(|weave| (weave, &*tensor.key)));
+    fn find(&mut self, expr: &'a Expr) -> Traced<'a> {
+        if let ExprOp::Stored(tensor) = &expr.op {
+            let interleaving =
+                |&axis: &usize| Some(Interleaving { axis, shards: *tensor.degrees.get(axis)? });
+            let interleaving = self.axes.get(&tensor.key).and_then(interleaving);
+            return Ok(interleaving
+                .filter(|interleaving| interleaving.shards > 1)
+                .map(|interleaving| (interleaving, &*tensor.key)));
         }
         if let Some(&found) = self.known.get(&expr.id()) {
             return found;
@@ -103,34 +108,44 @@ impl<'a> Tracker<'a> {
         found
     }
 
-    fn follow(&mut self, expr: &'a Expr) -> Found<'a> {
-        let count = if matches!(expr.step, Step::Concat { .. }) { expr.inputs.len() } else { 1 };
+    fn follow(&mut self, expr: &'a Expr) -> Traced<'a> {
+        let count = if matches!(expr.op, ExprOp::Concat { .. }) { expr.inputs.len() } else { 1 };
         let inputs = expr.inputs.iter().take(count).map(|input| self.find(input));
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
-        let Some(&(weave, stored)) = inputs.iter().flatten().next() else { return Ok(None) };
+        let Some(&(interleaving, stored)) = inputs.iter().flatten().next() else { return Ok(None) };
         let (old, new) = (&expr.inputs[0].shape, &expr.shape);
         // How many neighbours are all of the gate or all of up.
-        let run = (old[weave.axis] / weave.shards / 2).max(1);
-        let is_alike = |input: &Option<(Weave, _)>| input.is_some_and(|(other, _)| other == weave);
-        let axis = match expr.step {
-            Step::Slice { axis, start } if axis == weave.axis => {
+        let run = (old[interleaving.axis] / interleaving.shards / 2).max(1);
+        let is_alike = |input: &Option<(Interleaving, _)>| {
+            input.is_some_and(|(other, _)| other == interleaving)
+        };
+        let axis = match expr.op {
+            ExprOp::Slice { axis, start } if axis == interleaving.axis => {
                 let is_pure = start % run + new[axis] <= run;
-                return if is_pure { Ok(None) } else { Err(Scrambled { stored }) };
+                return if is_pure { Ok(None) } else { Err(Irregular { stored }) };
             }
-            Step::Concat { axis, .. } if axis == weave.axis || !inputs.iter().all(is_alike) => None,
-            Step::Permute { ref order } => order.iter().position(|&axis| axis == weave.axis),
-            Step::Reshape => {
+            ExprOp::Concat { axis, .. }
+                if axis == interleaving.axis || !inputs.iter().all(is_alike) =>
+            {
+                None
+            }
+            ExprOp::Permute { ref order } => {
+                order.iter().position(|&axis| axis == interleaving.axis)
+            }
+            ExprOp::Reshape => {
                 let stride =
                     |shape: &[usize], axis: usize| shape[axis + 1..].iter().product::<usize>();
-                let (own, axes) = (stride(old, weave.axis), 0..new.len());
+                let own = stride(old, interleaving.axis);
+                let axes = 0..new.len();
                 if axes.clone().any(|axis| stride(new, axis) == own * run && new[axis] == 2) {
                     return Ok(None);
                 }
                 axes.into_iter()
-                    .find(|&axis| stride(new, axis) == own && new[axis] == old[weave.axis])
+                    .find(|&axis| stride(new, axis) == own && new[axis] == old[interleaving.axis])
             }
-            _ => Some(weave.axis),
+            _ => Some(interleaving.axis),
         };
-        axis.map(|axis| Some((Weave { axis, ..weave }, stored))).ok_or(Scrambled { stored })
+        axis.map(|axis| Some((Interleaving { axis, ..interleaving }, stored)))
+            .ok_or(Irregular { stored })
     }
 }

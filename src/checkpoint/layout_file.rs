@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, de};
 use toml::Spanned;
 
-use super::error::printable;
+use super::error::{caused_by, printable};
 use super::files::read_text;
 use crate::error::ensure;
 use crate::shard::mesh::count_ranks;
@@ -20,7 +20,7 @@ type Setting<T> = Option<Spanned<T>>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct LayoutFile {
     pp: Setting<Count>,
     layers_per_stage: Setting<Vec<Count>>,
     tp: Setting<Count>,
@@ -64,13 +64,13 @@ struct Rule {
     cut: Option<Count>,
     parts: Option<Vec<Count>>,
     unit: Option<Count>,
-    experts: Option<Experts>,
+    experts: Option<ExpertsSetting>,
     stage: Option<Count>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Experts {
+enum ExpertsSetting {
     None,
     Stacked,
     Numbered,
@@ -104,10 +104,23 @@ fn numbers(counts: &[Count]) -> Vec<usize> {
 }
 
 /// Where the text is wrong, and why.
-struct Fault(Range<usize>, String);
+struct SettingError(Range<usize>, String);
 
-fn at<T, E: Display>(setting: &Spanned<T>) -> impl Fn(E) -> Fault {
-    |cause| Fault(setting.span(), cause.to_string())
+impl SettingError {
+    fn in_text(&self, text: &str) -> Error {
+        let Self(span, cause) = self;
+        let before = text.char_indices().take_while(|(at, _)| *at < span.start);
+        let (line, column) = before.fold((1, 1), |(line, column), (_, c)| match c {
+            '\n' => (line + 1, 1),
+            _ => (line, column + 1),
+        });
+        let message = format!("line {line}, column {column}: {}", printable(cause));
+        Error::new(ErrorKind::Argument, message)
+    }
+}
+
+fn at<T, E: Display>(setting: &Spanned<T>) -> impl Fn(E) -> SettingError {
+    |cause| SettingError(setting.span(), cause.to_string())
 }
 
 impl Layout {
@@ -126,27 +139,23 @@ impl Layout {
     /// Reads the text of such a file. An error gives the line and the column.
     pub fn from_toml(text: &str) -> Result<Self> {
         let text = text.strip_prefix('\u{FEFF}').unwrap_or(text);
-        let file = toml::from_str::<File>(text)
-            .map_err(|error| Fault(error.span().unwrap_or(0..0), error.message().to_owned()));
-        file.and_then(File::layout).map_err(|Fault(span, cause)| {
-            let before = text.char_indices().take_while(|(at, _)| *at < span.start);
-            let (line, column) = before.fold((1, 1), |(line, column), (_, c)| match c {
-                '\n' => (line + 1, 1),
-                _ => (line, column + 1),
-            });
-            let message = format!("line {line}, column {column}: {}", printable(cause));
-            Error::new(ErrorKind::Argument, message)
-        })
+        let file = toml::from_str::<LayoutFile>(text).map_err(|error| {
+            let fault = SettingError(error.span().unwrap_or(0..0), error.message().to_owned());
+            caused_by(fault.in_text(text), error)
+        })?;
+        file.layout().map_err(|fault| fault.in_text(text))
     }
 }
 
-impl File {
-    fn layout(self) -> Result<Layout, Fault> {
+impl LayoutFile {
+    fn layout(self) -> Result<Layout, SettingError> {
         let degree = |setting: &Setting<Count>| {
             setting.as_ref().map(|set| count_ranks(&[set.get_ref().0]).map_err(at(set))).transpose()
         };
-        let (pp, tp, dp, ep) =
-            (degree(&self.pp)?, degree(&self.tp)?, degree(&self.dp)?, degree(&self.ep)?);
+        let pp = degree(&self.pp)?;
+        let tp = degree(&self.tp)?;
+        let dp = degree(&self.dp)?;
+        let ep = degree(&self.ep)?;
         let mut stages = pp.unwrap_or(1);
         let mut builder = Layout::builder()
             .stages(stages)
@@ -180,7 +189,8 @@ impl File {
             [&self.ep, &self.dp, &self.tp, &self.pp].map(|set| Some(set.as_ref()?.span()));
         let table = self.expert_ranks.as_ref().filter(|_| ep.is_none()).map(Spanned::span);
         let span = table.into_iter().chain(degrees.into_iter().flatten()).next().unwrap_or(0..0);
-        let layout = builder.clone().build().map_err(|error| Fault(span, error.to_string()))?;
+        let layout =
+            builder.clone().build().map_err(|error| SettingError(span, error.to_string()))?;
         for entry in &self.tensor {
             let rule = entry.get_ref().rule();
             rule.check(stages).map_err(at(entry))?;
@@ -191,11 +201,11 @@ impl File {
 }
 
 impl Optimizer {
-    fn sharding(&self) -> Result<Sharding, Fault> {
+    fn sharding(&self) -> Result<Sharding, SettingError> {
         let (mut v1, mut v2) = (ShardingV1::default(), ShardingV2::default());
         let needs = |version, name: &str, span| match self.sharding == version {
             true => Ok(()),
-            false => Err(Fault(span, format!("this applies only to sharding = {name:?}"))),
+            false => Err(SettingError(span, format!("this applies only to sharding = {name:?}"))),
         };
         if let Some(sort) = &self.sort {
             needs(Version::V1, "v1", sort.span())?;
@@ -240,9 +250,9 @@ impl Rule {
         }
         match self.experts {
             None => rule,
-            Some(Experts::None) => rule.dense(),
-            Some(Experts::Stacked) => rule.stacked_experts(),
-            Some(Experts::Numbered) => rule.numbered_experts(),
+            Some(ExpertsSetting::None) => rule.dense(),
+            Some(ExpertsSetting::Stacked) => rule.stacked_experts(),
+            Some(ExpertsSetting::Numbered) => rule.numbered_experts(),
         }
     }
 }

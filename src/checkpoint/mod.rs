@@ -3,7 +3,7 @@
 //! Each rank describes what it holds in a [`StateDict`](crate::shard::StateDict). [`save`] and
 //! [`save_async`] write it atomically, with checksums, and a [`Series`] keeps the steps of a run.
 //! [`Checkpoint::open`] reads that format and those of Hugging Face, Paddle and PyTorch, and
-//! [`Checkpoint::load`] fills a state dict from any of them. [`Rules`] restate tensors on the way,
+//! [`Checkpoint::load`] fills a state dict from any of them. [`Rules`] transform tensors on the way,
 //! and [`convert`] writes a checkpoint again with no ranks at all.
 //!
 //! ```
@@ -42,6 +42,7 @@ mod catalog;
 mod convert;
 mod data_file;
 mod diff;
+mod dtypes;
 mod error;
 mod expr;
 mod files;
@@ -56,6 +57,7 @@ mod progress;
 mod quant;
 mod save;
 mod sources;
+mod stored;
 mod verify;
 
 pub use aoa::Rules;

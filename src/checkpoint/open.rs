@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::catalog::{Catalog, Checksums, Chunk, Stored};
+use super::catalog::Catalog;
+use super::data_file::Checksums;
 use super::error::suggestion;
 use super::expr::Expr;
-use super::load::members::check_boxes;
+use super::load::zip_checksums::check_boxes;
 use super::plan::read_box;
 use super::progress::{Listener, Progress};
+use super::stored::{Chunk, StoredTensor};
 use super::{Format, formats};
 use crate::error::mismatch;
 use crate::shard::layout::experts_in;
@@ -27,6 +29,7 @@ use crate::{DType, Result};
 ///
 /// Reading a file that has been replaced since is an error. In a foreign format that is told by its
 /// length and the time of its last change.
+#[doc(alias("FileSystemReader", "FlexCheckpoint", "DCP", "dist_checkpointing"))]
 #[derive(Clone)]
 pub struct Checkpoint {
     pub(super) path: PathBuf,
@@ -41,6 +44,7 @@ impl Checkpoint {
     /// Opens a checkpoint's folder, its index file, or a single safetensors file. The format is
     /// told by the content. The folder of a [`Series`](super::Series) stands for its latest step,
     /// and a model's folder in the Hugging Face cache for its snapshot.
+    #[doc(alias("read_metadata"))]
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let named = path.as_ref();
         let (path, catalog) = formats::open(named)?;
@@ -54,12 +58,14 @@ impl Checkpoint {
 
     /// Has [`verify`](Self::verify), [`diff`](Self::diff) and [`convert`](super::convert) report the
     /// bytes that they have done and their total, from any thread.
+    #[doc(hidden)]
     pub fn on_progress(&mut self, listener: impl Fn(u64, u64) + Send + Sync + 'static) {
         self.listener = Some(Arc::new(listener));
     }
 
     /// Has a [`convert`](super::convert) of this checkpoint stop soon after `flag` is set, as by a
     /// signal handler. It then fails, and takes away what it has written.
+    #[doc(hidden)]
     pub fn cancel_on(&mut self, flag: Arc<AtomicBool>) {
         self.cancelled = Some(flag);
     }
@@ -80,6 +86,7 @@ impl Checkpoint {
     }
 
     /// Whether the format has checksums of the tensors' data. Whatever reads a tensor checks them.
+    #[doc(hidden)]
     pub fn has_checksums(&self) -> bool {
         self.format() == Format::Native
             || self.catalog.files.iter().any(|file| !matches!(file.checksums, Checksums::None))
@@ -165,8 +172,9 @@ impl fmt::Debug for Checkpoint {
 }
 
 /// A whole tensor of a [`Checkpoint`].
+#[doc(alias("TensorStorageMetadata"))]
 #[derive(Clone, Copy)]
-pub struct TensorInfo<'a>(&'a Arc<Stored>);
+pub struct TensorInfo<'a>(&'a Arc<StoredTensor>);
 
 impl<'a> TensorInfo<'a> {
     /// Its name.
@@ -195,13 +203,14 @@ impl<'a> TensorInfo<'a> {
     }
 
     /// The disjoint boxes in which it is stored, in order of place.
+    #[doc(hidden)]
     pub fn pieces(self) -> Vec<PieceInfo<'a>> {
         let mut chunks: Vec<_> = self.0.chunks.items().iter().collect();
         chunks.sort_by_key(|(rect, _)| rect);
         let info = |(rect, chunk): &(Rect, Chunk)| {
             let file = &self.0.files[chunk.file];
             PieceInfo {
-                piece: Piece::of_rect(self.shape(), rect),
+                piece: Piece::of_rect(self.shape(), rect.clone()),
                 file: &file.path,
                 rank: file.rank,
                 experts: experts_in(self.key(), rect),
@@ -218,6 +227,7 @@ impl fmt::Debug for TensorInfo<'_> {
 }
 
 /// A stored box of a tensor.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PieceInfo<'a> {

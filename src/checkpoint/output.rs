@@ -39,7 +39,7 @@ impl OutputFile {
     }
 }
 
-/// Deals tensors out to files in order. A file ends before it would pass `max_bytes`, or before its
+/// Assigns tensors to files in order. A file ends before it would pass `max_bytes`, or before its
 /// header could pass what safetensors allows. There is at least one.
 pub(crate) fn fill_files<T>(
     items: impl IntoIterator<Item = T>,
@@ -47,7 +47,9 @@ pub(crate) fn fill_files<T>(
     name_and_bytes: impl Fn(&T) -> (&str, usize),
 ) -> Vec<Vec<T>> {
     const MAX_HEADER_BYTES: usize = 64 << 20;
-    let (mut files, mut data, mut header) = (vec![Vec::new()], 0usize, 0);
+    let mut files = vec![Vec::new()];
+    let mut data = 0usize;
+    let mut header = 0;
     for item in items {
         let (name, bytes) = name_and_bytes(&item);
         // JSON escapes a byte in at most six, and the rest of an entry is shorter than 512.
@@ -56,9 +58,11 @@ pub(crate) fn fill_files<T>(
             && (data.saturating_add(bytes) > max_bytes || header + entry > MAX_HEADER_BYTES)
         {
             files.push(Vec::new());
-            (data, header) = (0, 0);
+            data = 0;
+            header = 0;
         }
-        (data, header) = (data.saturating_add(bytes), header + entry);
+        data = data.saturating_add(bytes);
+        header += entry;
         files.last_mut().expect("there is a file from the start").push(item);
     }
     files

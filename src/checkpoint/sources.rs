@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::aoa::{Applied, Declared, Rules, Source};
+use super::aoa::{Applied, DeclaredTensor, Rules, SourceTensor};
 use super::catalog::Catalog;
 use super::expr::Expr;
-use super::formats::companions::CONFIG;
 use super::formats::model_config;
+use super::formats::model_config::CONFIG;
 use super::plan::read_box;
 use crate::Result;
 use crate::shard::rect::Rect;
@@ -23,8 +23,8 @@ impl Catalog {
 pub(super) fn apply(
     rules: &Rules,
     catalog: &Catalog,
-    sources: &BTreeMap<String, Source>,
-    destination: Option<&BTreeMap<String, Declared>>,
+    sources: &BTreeMap<String, SourceTensor>,
+    destination: Option<&BTreeMap<String, DeclaredTensor>>,
 ) -> Result<Applied> {
     rules.check_model(|| catalog.config())?;
     let mut applied = rules.apply(sources, destination)?;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::data_file::{Checksums, DataFile};
+use super::formats::journal;
 use super::formats::model_files::is_essential;
-use super::formats::native::{self, MANIFEST, Run, Status, Step};
-use super::formats::paddle::Replicas;
-use super::formats::switch;
+use super::formats::native::{self, MANIFEST, RunFolder, StepFolder, StepStatus};
+use super::formats::paddle::PaddleReplicas;
 use super::plan::gap;
 use super::{Checkpoint, Format};
 use crate::shard::rect::Rect;
@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 
 impl Checkpoint {
     /// Checks that every file is there and of the right length, that every tensor is whole, and,
-    /// if the format [has checksums](Self::has_checksums), all of them. Paddle's replicas must be
+    /// if the format has checksums, all of them. Paddle's replicas must be
     /// equal. Gives every fault, each of which names its file or tensor.
     ///
     /// If the folder of a run was opened, it checks every step.
@@ -25,7 +25,7 @@ impl Checkpoint {
         if faults.is_empty() {
             faults = self.compare_replicas();
         }
-        match self.run.as_deref().map(Run::list) {
+        match self.run.as_deref().map(RunFolder::list) {
             Some(Ok(run)) => {
                 faults.extend(run.steps.iter().flat_map(|step| self.verify_step(step)))
             }
@@ -36,11 +36,11 @@ impl Checkpoint {
     }
 
     /// For the other steps of this one's run.
-    fn verify_step(&self, step: &Step) -> Vec<Error> {
-        if step.status == Status::Lost {
+    fn verify_step(&self, step: &StepFolder) -> Vec<Error> {
+        if step.status == StepStatus::Lost {
             return vec![step.fault()];
         }
-        if step.status != Status::Finished || step.path == self.path {
+        if step.status != StepStatus::Finished || step.path == self.path {
             return Vec::new();
         }
         let sibling = |catalog| Self {
@@ -56,11 +56,11 @@ impl Checkpoint {
     }
 
     /// This crate sees through a conversion that was killed, but other programs do not.
-    fn check_switch(&self) -> Result<()> {
+    fn check_renames(&self) -> Result<()> {
         if matches!(self.format(), Format::Native | Format::Safetensors) {
             return Ok(());
         }
-        let misplaced = switch::misplaced(&self.catalog.index)?;
+        let misplaced = journal::misplaced(&self.catalog.index)?;
         let Some(name) = misplaced.keys().find(|name| is_essential(name)) else { return Ok(()) };
         let cause = format!(
             "{:?} does not go with the tensors, as a conversion into that folder has not \
@@ -72,7 +72,7 @@ impl Checkpoint {
 
     /// A fault for each of Paddle's replicas that is unlike the one that is read.
     pub(super) fn compare_replicas(&self) -> Vec<Error> {
-        match Replicas::of(&self.catalog) {
+        match PaddleReplicas::of(&self.catalog) {
             Ok(Some(replicas)) => replicas.faults(&self.progress(replicas.bytes())).collect(),
             Ok(None) => Vec::new(),
             Err(error) => vec![error],
@@ -80,6 +80,7 @@ impl Checkpoint {
     }
 
     /// Like [`verify`](Self::verify), without the checksums. It reads no tensor data.
+    #[doc(hidden)]
     #[must_use = "the structure is sound only if this is empty"]
     pub fn verify_structure(&self) -> Vec<Error> {
         self.faults(|file| file.open().map(drop))
@@ -91,7 +92,7 @@ impl Checkpoint {
 
     fn faults(&self, check: impl Fn(&DataFile) -> Result<()>) -> Vec<Error> {
         let mut faults: Vec<_> = self.data_files().filter_map(|file| check(file).err()).collect();
-        faults.extend(self.check_switch().err());
+        faults.extend(self.check_renames().err());
         for tensor in self.catalog.tensors.values() {
             faults.extend(
                 tensor.chunks.gap(&Rect::whole(&tensor.shape)).map(|rect| gap(tensor, &rect)),
@@ -101,10 +102,9 @@ impl Checkpoint {
     }
 
     /// Checks the checksums that reads of parts cannot.
-    pub(super) fn check_members(&self) -> Result<()> {
-        let files = || {
-            self.catalog.files.iter().filter(|file| matches!(file.checksums, Checksums::Members(_)))
-        };
+    pub(super) fn check_zip_checksums(&self) -> Result<()> {
+        let files =
+            || self.catalog.files.iter().filter(|file| matches!(file.checksums, Checksums::Zip(_)));
         let progress = self.progress(files().map(DataFile::checked_bytes));
         files().try_for_each(|file| file.check(&progress))
     }

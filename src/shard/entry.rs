@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::Share;
 use super::memory::{self, Memory};
 use super::names::SCALE_SUFFIX;
-use super::rect::{Dims, Rect, checked_bytes, locate, row_major};
-use super::walk::Walk;
+use super::rect::{Dims, Rect, block_per_axis, checked_bytes, locate, row_major};
+use super::strided_copy::StridedCopy;
 use crate::device::{Place, Staging};
 use crate::error::{ensure, mismatch};
 use crate::tensor::{Arrangement, Region};
@@ -27,9 +27,9 @@ pub(crate) struct Entry {
     pub aliases: Vec<String>,
 }
 
-/// A box of a whole tensor, and where it lies in an entry's data.
+/// A shard that this rank holds: a box of a whole tensor, and where it lies in an entry's data.
 #[derive(Clone, Debug)]
-pub(crate) struct Held {
+pub(crate) struct LocalShard {
     pub rect: Rect,
     pub dtype: DType,
     pub memory: Memory,
@@ -59,7 +59,10 @@ impl Entry {
             .map_err(|e| e.about(format_args!("{key:?}")))?;
         if let Some(reduction) = share.reduction() {
             let dtype = data.dtype;
-            ensure!(reduction.supports(dtype), "{key:?}: terms of {dtype} have no {reduction:?}");
+            ensure!(
+                reduction.supports(dtype),
+                "{key:?}: partials of {dtype} have no {reduction:?}"
+            );
         }
         entry.strides()?;
         Ok(entry)
@@ -67,13 +70,15 @@ impl Entry {
 
     /// Gives the codes their scales.
     pub fn scaled(self, scales: Region, scheme: Scheme) -> Result<Self> {
-        let (key, shape) = (&self.key, self.share.shape());
+        let key = &self.key;
+        let shape = self.share.shape();
         ensure!(
             shape.len() >= 2 && self.share.flat_range().is_none(),
             "{key:?}: a quantised share has two axes or more, and is not flattened"
         );
         ensure!(scheme.arrangement != Arrangement::Groups, "{key:?}: grouped codes are no tensor");
-        let ([rows, cols], members) = ([2, 1].map(|i| shape[shape.len() - i]), scheme.members());
+        let [rows, cols] = [2, 1].map(|i| shape[shape.len() - i]);
+        let members = scheme.members();
         let member_rows = self.data.rows / members.max(1);
         let whole_blocks = |rows: usize| rows.is_multiple_of(scheme.block().shape()[0]);
         ensure!(
@@ -88,7 +93,7 @@ impl Entry {
 
     /// The same memory under each of the other keys.
     #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
-    pub fn twins(&self) -> impl Iterator<Item = Self> {
+    pub fn alias_entries(&self) -> impl Iterator<Item = Self> {
         let twin = |key: &String| Self { key: key.clone(), aliases: Vec::new(), ..self.clone() };
         self.aliases.iter().map(twin)
     }
@@ -104,7 +109,9 @@ impl Entry {
     /// The scales as a tensor of their own, if the local blocks are blocks of the whole tensor.
     pub fn scale_entry(&self) -> Result<Option<Self>> {
         let Some((scales, scheme)) = self.scales else { return Ok(None) };
-        let (key, block, shape) = (&self.key, scheme.block(), self.share.global_shape());
+        let key = &self.key;
+        let block = scheme.block();
+        let shape = self.share.global_shape();
         if scheme.layout() != ScaleLayout::RowMajor {
             return Err(mismatch(format!(
                 "{key:?}: its scales are {:?}, not RowMajor",
@@ -112,7 +119,7 @@ impl Entry {
             )));
         }
         let sizes = block_per_axis(block.shape(), shape.len());
-        let mut share = Share::whole(grid(shape, &sizes).to_vec())?;
+        let mut share = Share::whole(Rect::whole(shape).blocks(&sizes).shape.to_vec())?;
         for (axis, &size) in sizes.iter().enumerate() {
             let ranges = self.share.ranges(axis);
             for (i, range) in ranges.iter().enumerate() {
@@ -132,7 +139,9 @@ impl Entry {
 
     /// Checks that the data is on the host or the context's device, and if need be writable.
     pub fn expect_usable(&self, ctx: &Context, writing: bool) -> Result<()> {
-        let (key, there, here) = (&self.key, self.data.place, ctx.place());
+        let key = &self.key;
+        let there = self.data.place;
+        let here = ctx.place();
         ensure!(
             there == Place::Host || there == here,
             "{key:?} is in {there}, but the context uses {here}"
@@ -145,8 +154,9 @@ impl Entry {
     /// The bytes between neighbours on each axis of the local tensor, and from one element of a
     /// flattened share to the next.
     fn strides(&self) -> Result<(Dims, usize)> {
-        let (shape, size, stride) =
-            (self.share.shape(), self.dtype().size(), self.data.stride_bytes());
+        let shape = self.share.shape();
+        let size = self.dtype().size();
+        let stride = self.data.stride_bytes();
         if self.share.flat_range().is_some() {
             let is_column = row_axes(&self.key, &[self.share.len()], self.data.shape())? == 1;
             let step = if is_column { stride } else { size };
@@ -159,46 +169,33 @@ impl Entry {
     }
 
     /// The boxes that hold these elements of the local tensor, which are among the share's.
-    pub fn held_of(&self, elements: Range<usize>) -> SmallVec<[Held; 1]> {
+    pub fn shards_of(&self, elements: Range<usize>) -> SmallVec<[LocalShard; 1]> {
         let (strides, step) = self.strides().expect("`new` has checked the shape");
-        let (dtype, memory) = (self.dtype(), Memory::of(self.data));
+        let dtype = self.dtype();
+        let memory = Memory::of(self.data);
         let skipped = self.share.elements().start * step;
-        let held = |(rect, corner): (Rect, Dims)| {
+        let shard = |(rect, corner): (Rect, Dims)| {
             let start = locate(&corner, &strides) - skipped;
-            Held { rect, dtype, memory, start, strides: strides.clone() }
+            LocalShard { rect, dtype, memory, start, strides: strides.clone() }
         };
-        self.share.boxes(elements).into_iter().map(held).collect()
+        self.share.boxes(elements).into_iter().map(shard).collect()
     }
 
-    pub fn held(&self) -> SmallVec<[Held; 1]> {
-        self.held_of(self.share.elements())
+    pub fn shards(&self) -> SmallVec<[LocalShard; 1]> {
+        self.shards_of(self.share.elements())
     }
 }
 
-/// A block of the last two axes as a length on every axis.
-pub(crate) fn block_per_axis(block: [usize; 2], axes: usize) -> Dims {
-    let mut sizes: Dims = smallvec![1; axes - 2];
-    sizes.extend(block);
-    sizes
-}
-
-/// The number of blocks on each axis.
-pub(crate) fn grid(shape: &[usize], block: &[usize]) -> Dims {
-    shape.iter().zip(block).map(|(len, &size)| len.div_ceil(size)).collect()
-}
-
-impl Held {
+impl LocalShard {
     /// A box that lies row-major in `memory`, from `start` on.
     pub fn packed(rect: Rect, dtype: DType, memory: Memory, start: usize) -> Self {
         Self { strides: row_major(&rect.shape, dtype.size()), rect, dtype, memory, start }
     }
 
     /// Whether `rect` is a [part](Self::part) of this box. Its numbers may come from anywhere. An
-    /// empty one is not: it may lie far outside, and a walk would take it for one element thick.
+    /// empty one is not: it may lie far outside, and a copy would take it for one element thick.
     pub fn holds(&self, rect: &Rect) -> bool {
-        let ends: Dims = (0..self.rect.axes()).map(|axis| self.rect.range(axis).end).collect();
-        let starts_inside = rect.offset.iter().zip(&self.rect.offset).all(|(at, own)| at >= own);
-        rect.is_inside(&ends) && starts_inside && !rect.is_empty()
+        self.rect.contains(rect) && !rect.is_empty()
     }
 
     /// A box within this one.
@@ -213,22 +210,28 @@ impl Held {
     }
 
     /// From the whole tensor into this memory.
-    pub fn walk(&self) -> Walk {
-        Walk::over(&self.rect, self.start, &self.strides)
+    pub fn copy_plan(&self) -> StridedCopy {
+        StridedCopy::over(&self.rect, self.start, &self.strides)
     }
 
     /// From this memory into that of the same box elsewhere.
-    pub fn walk_to(&self, other: &Self) -> Walk {
-        other.walk().flatten(&self.rect.offset, self.start, &self.strides)
+    pub fn copy_plan_to(&self, other: &Self) -> StridedCopy {
+        other.copy_plan().flatten(&self.rect.offset, self.start, &self.strides)
     }
 
     /// # Safety
     /// This box must be lent for reading, and the same box in `other` for writing.
     pub unsafe fn copy_to(&self, ctx: &Context, other: &Self) -> Result<()> {
         assert!((&self.rect, self.dtype) == (&other.rect, other.dtype));
-        // SAFETY: the walk names the two boxes, for which the caller vouches.
+        // SAFETY: the copy names the two boxes, for which the caller vouches.
         unsafe {
-            memory::copy(ctx, self.walk_to(other), self.memory, other.memory, self.dtype.size())
+            memory::copy(
+                ctx,
+                self.copy_plan_to(other),
+                self.memory,
+                other.memory,
+                self.dtype.size(),
+            )
         }
     }
 
@@ -242,7 +245,8 @@ impl Held {
         staging: &mut Staging<'_>,
         mut take: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (size, shape) = (self.dtype.size(), &self.rect.shape);
+        let size = self.dtype.size();
+        let shape = &self.rect.shape;
         let packed = row_major(shape, size);
         let is_packed = (0..shape.len()).all(|i| shape[i] == 1 || packed[i] == self.strides[i]);
         if is_packed && self.memory.place == Place::Host {
@@ -250,7 +254,8 @@ impl Held {
             return take(unsafe { self.memory.bytes(self.start, self.bytes()) });
         }
         for slab in self.rect.slabs(Staging::BYTES / size) {
-            let (ctx, part) = (staging.context(), self.part(slab.clone()));
+            let ctx = staging.context();
+            let part = self.part(slab.clone());
             let buffer = staging.bytes(part.bytes())?;
             // SAFETY: the caller vouches for the source, and the buffer is borrowed uniquely.
             unsafe {

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::census::Holder;
-use super::entry::Held;
+use super::entry::LocalShard;
 use super::memory::{self, Memory};
+use super::metadata::ShardId;
 use super::rect::Rect;
-use super::walk;
+use super::strided_copy;
 use crate::comm::Communicator;
 use crate::comm::messages::{all_gather, all_to_all};
 use crate::device::Place;
@@ -17,76 +17,83 @@ use crate::{Context, Error, ErrorKind, Matrix, Result};
 /// What a rank sends, and what it receives, in one round.
 const ROUND_BYTES: usize = 64 << 20;
 
-/// A part of one of the boxes in a list.
+/// A box within one of the shards in a list.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Part {
-    pub slot: usize,
+pub(crate) struct ShardSlice {
+    pub shard: usize,
     pub rect: Rect,
 }
 
-impl Part {
-    pub fn of(&self, list: &[Held]) -> Held {
-        list[self.slot].part(self.rect.clone())
+impl ShardSlice {
+    pub fn of(&self, list: &[LocalShard]) -> LocalShard {
+        list[self.shard].part(self.rect.clone())
     }
 }
 
-/// A part of a target, to be filled from a holder.
-pub(super) struct Request {
-    pub holder: Holder,
-    pub target: Part,
+/// A part of a target, to be filled from a rank's shard.
+pub(super) struct CopyRequest {
+    pub shard_id: ShardId,
+    pub target: ShardSlice,
     pub bytes: usize,
 }
 
 /// The boxes that travel between this rank and one other, as one string of bytes.
 #[derive(Debug, Default)]
-struct Stream {
+struct PeerMessage {
     /// Each with its bytes in the string.
-    boxes: Vec<(Range<usize>, Part)>,
+    boxes: Vec<(Range<usize>, ShardSlice)>,
     len: usize,
 }
 
-impl Stream {
-    fn push(&mut self, part: Part, bytes: usize) {
+impl PeerMessage {
+    fn push(&mut self, part: ShardSlice, bytes: usize) {
         self.boxes.push((self.len..self.len + bytes, part));
         self.len += bytes;
     }
 
-    /// Both ends cut a stream alike, so no counts need to be sent.
+    /// Both ends cut a message alike, so no counts need to be sent.
     fn part(&self, round: usize, rounds: usize) -> Range<usize> {
         let step = self.len.div_ceil(rounds);
         (round * step).min(self.len)..((round + 1) * step).min(self.len)
     }
 
-    /// Copies a part of the stream to or from `buffer`, where it starts at `at`.
+    /// Copies a part of the message to or from `buffer`, where it starts at `at`.
     ///
     /// # Safety
     /// Both sides must be lent: one for reading and the other for writing, as `packing` says.
     unsafe fn copy(
         &self,
         ctx: &Context,
-        (list, part): (&[Held], Range<usize>),
-        (buffer, at): (Memory, usize),
+        list: &[LocalShard],
+        part: Range<usize>,
+        buffer: Memory,
+        at: usize,
         packing: bool,
     ) -> Result<()> {
         let first = self.boxes.partition_point(|(bytes, _)| bytes.end <= part.start);
         for (bytes, of) in self.boxes[first..].iter().take_while(|(b, _)| b.start < part.end) {
-            let held = of.of(list);
-            let packed = Held::packed(held.rect.clone(), held.dtype, buffer, bytes.start);
-            let mut walks = Vec::new();
-            packed.walk_to(&held).bytewise(held.dtype.size()).clip(
+            let local_shard = of.of(list);
+            let packed = LocalShard::packed(
+                local_shard.rect.clone(),
+                local_shard.dtype,
+                buffer,
+                bytes.start,
+            );
+            let mut copies = Vec::new();
+            packed.copy_plan_to(&local_shard).bytewise(local_shard.dtype.size()).clip(
                 0,
                 part.clone(),
-                &mut walk::into(&mut walks),
+                &mut strided_copy::into(&mut copies),
             )?;
-            for mut walk in walks {
-                walk.from[0] = walk.from[0] - part.start + at;
-                let (walk, from, to) = if packing {
-                    (walk.swapped(), held.memory, buffer)
+            for mut copy in copies {
+                copy.from[0] = copy.from[0] - part.start + at;
+                let (copy, from, to) = if packing {
+                    (copy.swapped(), local_shard.memory, buffer)
                 } else {
-                    (walk, buffer, held.memory)
+                    (copy, buffer, local_shard.memory)
                 };
-                // SAFETY: the walk names a part of the box and its place in the buffer.
-                unsafe { memory::copy(ctx, walk, from, to, 1) }?;
+                // SAFETY: the copy names a part of the box and its place in the buffer.
+                unsafe { memory::copy(ctx, copy, from, to, 1) }?;
             }
         }
         Ok(())
@@ -97,40 +104,48 @@ impl Stream {
 #[derive(Debug)]
 pub(super) struct Exchange {
     /// Targets that this rank fills itself, each with the number of its own box.
-    pub local: Vec<(usize, Part)>,
-    incoming: Vec<Stream>,
-    outgoing: Vec<Stream>,
+    pub local: Vec<(usize, ShardSlice)>,
+    incoming: Vec<PeerMessage>,
+    outgoing: Vec<PeerMessage>,
     rounds: usize,
 }
 
 impl Exchange {
-    /// Every rank calls this. `own` are the boxes that a [`Holder`] of this rank counts.
-    pub fn plan(comm: &mut dyn Communicator, own: &[Held], requests: Vec<Request>) -> Result<Self> {
-        let streams = || (0..comm.ranks()).map(|_| Stream::default()).collect::<Vec<_>>();
-        let (mut local, mut incoming, mut outgoing) = (Vec::new(), streams(), streams());
+    /// Every rank calls this. `own` are the boxes that a [`ShardId`] of this rank counts.
+    pub fn plan(
+        comm: &mut dyn Communicator,
+        own: &[LocalShard],
+        requests: Vec<CopyRequest>,
+    ) -> Result<Self> {
+        let messages = || (0..comm.ranks()).map(|_| PeerMessage::default()).collect::<Vec<_>>();
+        let mut local = Vec::new();
+        let mut incoming = messages();
+        let mut outgoing = messages();
         let mut asked: Vec<Vec<(usize, Rect)>> = vec![Vec::new(); comm.ranks()];
-        for Request { holder, target, bytes } in requests {
-            if holder.rank == comm.rank() {
-                local.push((holder.slot, target));
+        for CopyRequest { shard_id, target, bytes } in requests {
+            if shard_id.rank == comm.rank() {
+                local.push((shard_id.shard, target));
             } else {
-                asked[holder.rank].push((holder.slot, target.rect.clone()));
-                incoming[holder.rank].push(target, bytes);
+                asked[shard_id.rank].push((shard_id.shard, target.rect.clone()));
+                incoming[shard_id.rank].push(target, bytes);
             }
         }
         let mut understood = Ok(());
         for (rank, asked) in all_to_all(comm, Ok(asked))?.into_iter().enumerate() {
-            for (slot, rect) in asked {
-                let Some(held) = own.get(slot).filter(|held| held.holds(&rect)) else {
+            for (shard, rect) in asked {
+                let Some(local_shard) =
+                    own.get(shard).filter(|local_shard| local_shard.holds(&rect))
+                else {
                     let cause = format!("a request from rank {rank} has arrived garbled");
                     understood = Err(Error::new(ErrorKind::Comm, cause));
                     break;
                 };
-                let bytes = rect.len() * held.dtype.size();
-                outgoing[rank].push(Part { slot, rect }, bytes);
+                let bytes = rect.len() * local_shard.dtype.size();
+                outgoing[rank].push(ShardSlice { shard, rect }, bytes);
             }
         }
         let busiest =
-            [&incoming, &outgoing].map(|streams| streams.iter().map(|s| s.len).sum::<usize>());
+            [&incoming, &outgoing].map(|messages| messages.iter().map(|s| s.len).sum::<usize>());
         let busiest = all_gather(comm, understood.map(|()| busiest))?
             .into_iter()
             .flatten()
@@ -147,33 +162,34 @@ impl Exchange {
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
-        own: &[Held],
-        targets: &[Held],
+        own: &[LocalShard],
+        targets: &[LocalShard],
     ) -> Result<()> {
         // A copy from or to the host waits for the device, and a lost peer must show before that.
-        let on_host = |held: &Held| held.memory.place == Place::Host;
+        let on_host = |local_shard: &LocalShard| local_shard.memory.place == Place::Host;
         let waits = !ctx.is_cuda() || own.iter().chain(targets).any(on_host);
         if waits {
             comm.wait(ctx)?;
         }
-        for (slot, target) in &self.local {
+        for (shard, target) in &self.local {
             // SAFETY: the caller vouches for both boxes.
-            unsafe { own[*slot].part(target.rect.clone()).copy_to(ctx, &target.of(targets)) }?;
+            unsafe { own[*shard].part(target.rect.clone()).copy_to(ctx, &target.of(targets)) }?;
         }
         let Self { incoming, outgoing, rounds, .. } = self;
-        let counts = |streams: &[Stream], round| -> Vec<usize> {
-            streams.iter().map(|stream| stream.part(round, *rounds.max(&1)).len()).collect()
+        let counts = |messages: &[PeerMessage], round| -> Vec<usize> {
+            messages.iter().map(|message| message.part(round, *rounds.max(&1)).len()).collect()
         };
-        let buffer = |streams| Matrix::<u8>::scratch(ctx, [counts(streams, 0).iter().sum(), 1]);
+        let buffer = |messages| Matrix::<u8>::scratch(ctx, [counts(messages, 0).iter().sum(), 1]);
         let (mut send, mut recv) = (buffer(outgoing)?, buffer(incoming)?);
-        let copy = |streams: &[Stream], list, round, buffer: &mut Matrix<u8>, packing| {
-            let (buffer, mut at) = (Memory::of(buffer.view_mut().region), 0);
-            streams.iter().try_for_each(|stream| {
-                let part = stream.part(round, *rounds);
-                let place = (buffer, at);
+        let copy = |messages: &[PeerMessage], list, round, buffer: &mut Matrix<u8>, packing| {
+            let buffer = Memory::of(buffer.view_mut().region);
+            let mut at = 0;
+            messages.iter().try_for_each(|message| {
+                let part = message.part(round, *rounds);
+                let start = at;
                 at += part.len();
                 // SAFETY: the caller vouches for the boxes, and the buffer is borrowed uniquely.
-                unsafe { stream.copy(ctx, (list, part), place, packing) }
+                unsafe { message.copy(ctx, list, part, buffer, start, packing) }
             })
         };
         for round in 0..*rounds {

@@ -8,6 +8,7 @@ use crate::{Context, Matrix, Result};
 /// The rank that holds each expert. Any table works, and a rank may hold none.
 ///
 /// A rank numbers its own experts from 0, in ascending order of their global numbers.
+#[doc(alias("expert_placement", "local_expert_indices"))]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExpertMap {
     rank_of: Vec<usize>,
@@ -16,9 +17,9 @@ pub struct ExpertMap {
 
 impl ExpertMap {
     /// The most ranks. Tokens are sorted by rank with the kernels that sort them by expert.
-    pub const MAX_RANKS: usize = MAX_EXPERTS;
+    const MAX_RANKS: usize = MAX_EXPERTS;
 
-    /// Expert e lives on rank `table[e]`.
+    /// Expert e lives on rank `table[e]`. There are at most [`MAX_EXPERTS`] experts, and as many ranks.
     pub fn new(table: impl Into<Vec<usize>>, ranks: usize) -> Result<Self> {
         let rank_of = table.into();
         Self::check_sizes(rank_of.len(), ranks)?;
@@ -30,7 +31,7 @@ impl ExpertMap {
         Ok(Self { rank_of, experts_of })
     }
 
-    /// Deals the experts out in runs of ⌈experts / ranks⌉, as sharding a stacked tensor along its
+    /// Assigns the experts in runs of ⌈experts / ranks⌉, as sharding a stacked tensor along its
     /// first axis does: 10 experts on 4 ranks are 3, 3, 3 and 1.
     pub fn blocks(experts: usize, ranks: usize) -> Result<Self> {
         Self::check_sizes(experts, ranks)?;

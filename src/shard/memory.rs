@@ -1,8 +1,8 @@
-//! Runs a [`Walk`] between two buffers.
+//! Runs a [`StridedCopy`] between two buffers.
 
 use half::{bf16, f16};
 
-use super::walk::{Loop, Walk};
+use super::strided_copy::{Loop, StridedCopy};
 use crate::device::Place;
 use crate::device::cpu::Stores;
 use crate::tensor::Region;
@@ -53,16 +53,16 @@ impl Memory {
 
 const ONCE: Loop = Loop { len: 1, axis: 0, from: 0, to: 0 };
 
-/// Every raw access here rests on this. A walk's numbers come from files and other ranks, so no sum
+/// Every raw access here rests on this. A copy's numbers come from files and other ranks, so no sum
 /// may wrap, whatever the build's settings.
-fn check_bounds(walk: &Walk, from: Memory, to: Memory, sizes: [usize; 2]) {
+fn check_bounds(copy: &StridedCopy, from: Memory, to: Memory, sizes: [usize; 2]) {
     let end = |start: usize, size: usize, step: fn(&Loop) -> usize| {
-        walk.loops.iter().try_fold(start.checked_add(size)?, |end, one| {
+        copy.loops.iter().try_fold(start.checked_add(size)?, |end, one| {
             end.checked_add(one.len.checked_sub(1)?.checked_mul(step(one))?)
         })
     };
-    assert!(end(walk.from[0], sizes[0], |one| one.from).is_some_and(|end| end <= from.len));
-    assert!(end(walk.to, sizes[1], |one| one.to).is_some_and(|end| end <= to.len));
+    assert!(end(copy.from[0], sizes[0], |one| one.from).is_some_and(|end| end <= from.len));
+    assert!(end(copy.to, sizes[1], |one| one.to).is_some_and(|end| end <= to.len));
 }
 
 /// Calls `body` with the two places of each round of some loops.
@@ -79,41 +79,41 @@ fn nest(loops: &[Loop], from: usize, to: usize, body: &mut impl FnMut(usize, usi
 /// Copies elements of `size` bytes. Each side is on the host or the context's device.
 ///
 /// # Safety
-/// What the walk names of `from` must be lent for reading, and of `to` for writing.
+/// What the copy names of `from` must be lent for reading, and of `to` for writing.
 pub(crate) unsafe fn copy(
     ctx: &Context,
-    walk: Walk,
+    copy: StridedCopy,
     from: Memory,
     to: Memory,
     size: usize,
 ) -> Result<()> {
-    let mut walk = walk.bytewise(size);
+    let mut copy = copy.bytewise(size);
     if (from.place, to.place) == (Place::Host, Place::Host) {
         // SAFETY: the caller vouches for the same.
-        unsafe { copy_on_host(walk, from, to, &[DType::U8], 0) };
+        unsafe { copy_on_host(copy, from, to, &[DType::U8], 0) };
         return Ok(());
     }
-    check_bounds(&walk, from, to, [1, 1]);
-    let run = take_run(&mut walk, 1).map_or(1, |run| run.len);
+    check_bounds(&copy, from, to, [1, 1]);
+    let run = take_run(&mut copy, 1).map_or(1, |run| run.len);
     // The driver copies a matrix at a time.
-    let longest = (0..walk.loops.len()).max_by_key(|&i| walk.loops[i].len);
-    let rows = longest.map_or(ONCE, |i| walk.loops.remove(i));
+    let longest = (0..copy.loops.len()).max_by_key(|&i| copy.loops[i].len);
+    let rows = longest.map_or(ONCE, |i| copy.loops.remove(i));
     let mut result = Ok(());
-    nest(&walk.loops, walk.from[0], walk.to, &mut |source, target| {
+    nest(&copy.loops, copy.from[0], copy.to, &mut |source, target| {
         if result.is_ok() {
             let source = from.rows(source, rows.len, rows.from, run);
             let target = to.rows(target, rows.len, rows.to, run);
-            // SAFETY: the walk is within bounds, and the caller lends what it names.
+            // SAFETY: the copy is within bounds, and the caller lends what it names.
             result = unsafe { ctx.copy(View::<u8>::wrap(source), ViewMut::wrap(target)) };
         }
     });
     result
 }
 
-/// Takes the innermost loop of a simplified walk, if it has no gaps on either side.
-fn take_run(walk: &mut Walk, size: usize) -> Option<Loop> {
-    let is_run = walk.loops.last().is_some_and(|one| (one.from, one.to) == (size, size));
-    if is_run { walk.loops.pop() } else { None }
+/// Takes the innermost loop of a simplified copy, if it has no gaps on either side.
+fn take_run(copy: &mut StridedCopy, size: usize) -> Option<Loop> {
+    let is_run = copy.loops.last().is_some_and(|one| (one.from, one.to) == (size, size));
+    if is_run { copy.loops.pop() } else { None }
 }
 
 /// Copies elements of the last of `dtypes`, casting them to each earlier one in turn. The copy is
@@ -124,7 +124,7 @@ fn take_run(walk: &mut Walk, size: usize) -> Option<Loop> {
 /// # Safety
 /// As for [`copy`].
 pub(crate) unsafe fn copy_on_host(
-    walk: Walk,
+    copy: StridedCopy,
     from: Memory,
     to: Memory,
     dtypes: &[DType],
@@ -133,19 +133,21 @@ pub(crate) unsafe fn copy_on_host(
     let mut overflowed = false;
     let size = dtypes[0].size();
     assert!((from.place, to.place) == (Place::Host, Place::Host));
-    check_bounds(&walk, from, to, [dtypes[dtypes.len() - 1].size(), size]);
-    let (mut walk, from, to) = (walk.simplified(), from.data.cast_const(), to.data);
-    // SAFETY: every element of the walk is within bounds, and the caller vouches for the borrows.
+    check_bounds(&copy, from, to, [dtypes[dtypes.len() - 1].size(), size]);
+    let mut copy = copy.simplified();
+    let from = from.data.cast_const();
+    let to = to.data;
+    // SAFETY: every element of the copy is within bounds, and the caller vouches for the borrows.
     unsafe {
         if dtypes.len() > 1 {
-            let run = walk.loops.pop().unwrap_or(ONCE);
-            nest(&walk.loops, walk.from[0], walk.to, &mut |source, target| {
+            let run = copy.loops.pop().unwrap_or(ONCE);
+            nest(&copy.loops, copy.from[0], copy.to, &mut |source, target| {
                 overflowed |= cast(from.add(source), to.add(target), run, dtypes);
             });
-        } else if let Some(run) = take_run(&mut walk, size) {
+        } else if let Some(run) = take_run(&mut copy, size) {
             let len = run.len * size;
             let writer = Stores::for_rows(job_bytes, len, 1).writer();
-            nest(&walk.loops, walk.from[0], walk.to, &mut |source, target| {
+            nest(&copy.loops, copy.from[0], copy.to, &mut |source, target| {
                 let source = std::slice::from_raw_parts(from.add(source), len);
                 writer
                     .sink(std::slice::from_raw_parts_mut(to.add(target), len))
@@ -153,10 +155,10 @@ pub(crate) unsafe fn copy_on_host(
             });
         } else {
             match size {
-                1 => gather::<u8>(walk, from, to),
-                2 => gather::<u16>(walk, from, to),
-                4 => gather::<u32>(walk, from, to),
-                _ => gather::<u64>(walk, from, to),
+                1 => gather::<u8>(copy, from, to),
+                2 => gather::<u16>(copy, from, to),
+                4 => gather::<u32>(copy, from, to),
+                _ => gather::<u64>(copy, from, to),
             }
         }
     }
@@ -167,32 +169,33 @@ pub(crate) unsafe fn copy_on_host(
 /// use each cache line whole on both.
 ///
 /// # Safety
-/// Every element of the walk must be readable at `from` and writable at `to`.
-unsafe fn gather<T: bytemuck::Pod>(mut walk: Walk, from: *const u8, to: *mut u8) {
+/// Every element of the copy must be readable at `from` and writable at `to`.
+unsafe fn gather<T: bytemuck::Pod>(mut copy: StridedCopy, from: *const u8, to: *mut u8) {
     const TILE: usize = 32;
-    let (size, cols) = (size_of::<T>(), walk.loops.pop().unwrap_or(ONCE));
-    let across = walk.loops.iter().position(|one| one.from == size).filter(|_| cols.to == size);
-    let rows = across.map_or(ONCE, |i| walk.loops.remove(i));
+    let size = size_of::<T>();
+    let cols = copy.loops.pop().unwrap_or(ONCE);
+    let across = copy.loops.iter().position(|one| one.from == size).filter(|_| cols.to == size);
+    let rows = across.map_or(ONCE, |i| copy.loops.remove(i));
     let (whole_rows, whole_cols) = (rows.len / TILE * TILE, cols.len / TILE * TILE);
     let mut tile = [[T::zeroed(); TILE]; TILE];
-    nest(&walk.loops, walk.from[0], walk.to, &mut |source, target| {
+    nest(&copy.loops, copy.from[0], copy.to, &mut |source, target| {
         let from = |row, col| from.wrapping_add(source + row * rows.from + col * cols.from);
         let to = |row, col| to.wrapping_add(target + row * rows.to + col * cols.to);
         for col in (0..whole_cols).step_by(TILE) {
             for row in (0..whole_rows).step_by(TILE) {
                 for (i, line) in tile.iter_mut().enumerate() {
-                    // SAFETY: these are `TILE` elements of the walk, with no gaps in the source.
+                    // SAFETY: these are `TILE` elements of the copy, with no gaps in the source.
                     *line = unsafe { from(row, col + i).cast::<[T; TILE]>().read_unaligned() };
                 }
                 for (i, line) in (0..TILE).map(|i| (i, tile.each_ref().map(|line| line[i]))) {
-                    // SAFETY: these are `TILE` elements of the walk, with no gaps in the target.
+                    // SAFETY: these are `TILE` elements of the copy, with no gaps in the target.
                     unsafe { to(row + i, col).cast::<[T; TILE]>().write_unaligned(line) };
                 }
             }
         }
         for row in 0..rows.len {
             for col in if row < whole_rows { whole_cols } else { 0 }..cols.len {
-                // SAFETY: this is an element of the walk.
+                // SAFETY: this is an element of the copy.
                 unsafe {
                     to(row, col)
                         .cast::<T>()

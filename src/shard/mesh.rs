@@ -6,7 +6,7 @@ use std::ops::Range;
 use smallvec::smallvec;
 
 use super::placement::{Ranges, check_axes, cut, fused_parts};
-use super::rect::{overlap, row_major};
+use super::rect::{Rect, row_major, slice_ranges};
 use super::{Placement, Share};
 use crate::Result;
 use crate::error::ensure;
@@ -31,11 +31,12 @@ pub(crate) fn count_ranks(degrees: &[usize]) -> Result<usize> {
 /// assert_eq!(share.ranges(0), [9..10]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("DeviceMesh", "ProcessMesh"))]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mesh {
     names: Vec<String>,
     shape: Vec<usize>,
-    ranks: Vec<usize>,
+    rank_ids: Vec<usize>,
     position_of: HashMap<usize, usize>,
 }
 
@@ -50,12 +51,14 @@ impl Mesh {
         }
         let ranks: Vec<_> = (0..count_ranks(&shape)?).collect();
         let position_of = ranks.iter().map(|&rank| (rank, rank)).collect();
-        Ok(Self { names, shape, ranks, position_of })
+        Ok(Self { names, shape, rank_ids: ranks, position_of })
     }
 
     /// Puts any distinct ranks in the mesh, in row-major order.
-    pub fn with_ranks(self, ranks: impl Into<Vec<usize>>) -> Result<Self> {
-        let (ranks, shape, len) = (ranks.into(), &self.shape, self.ranks.len());
+    pub fn with_rank_ids(self, ranks: impl Into<Vec<usize>>) -> Result<Self> {
+        let ranks = ranks.into();
+        let shape = &self.shape;
+        let len = self.rank_ids.len();
         ensure!(
             ranks.len() == len,
             "a mesh of shape {shape:?} has {len} ranks, not {}",
@@ -68,7 +71,7 @@ impl Mesh {
                 "rank {rank} is in the mesh twice"
             );
         }
-        Ok(Self { ranks, position_of, ..self })
+        Ok(Self { rank_ids: ranks, position_of, ..self })
     }
 
     /// The name of each axis.
@@ -81,9 +84,16 @@ impl Mesh {
         &self.shape
     }
 
+    /// The number of ranks.
+    #[doc(alias("size", "world_size"))]
+    pub fn ranks(&self) -> usize {
+        self.rank_ids.len()
+    }
+
     /// The ranks in row-major order.
-    pub fn ranks(&self) -> &[usize] {
-        &self.ranks
+    #[doc(alias = "process_ids")]
+    pub fn rank_ids(&self) -> &[usize] {
+        &self.rank_ids
     }
 
     /// The axis with this name.
@@ -92,26 +102,29 @@ impl Mesh {
     }
 
     /// Where a rank is on each axis, if it is in the mesh.
+    #[doc(alias("get_coordinate"))]
     pub fn coordinates(&self, rank: usize) -> Option<Vec<usize>> {
         let position = self.position_of.get(&rank)?;
-        let axes = row_major(&self.shape, 1).into_iter().zip(&self.shape);
-        Some(axes.map(|(stride, len)| position / stride % len).collect())
+        Some(Rect::whole(&self.shape).coordinates(*position).to_vec())
     }
 
     /// The ranks that differ from `rank` only along `axis`, in order and with itself, if both exist.
+    #[doc(alias("get_group", "process_group"))]
     pub fn group(&self, rank: usize, axis: usize) -> Option<Vec<usize>> {
-        let (len, stride) = (*self.shape.get(axis)?, row_major(&self.shape, 1)[axis]);
+        let len = *self.shape.get(axis)?;
+        let stride = row_major(&self.shape, 1)[axis];
         let position = self.position_of.get(&rank)?;
         let first = position - position / stride % len * stride;
-        Some((0..len).map(|at| self.ranks[first + at * stride]).collect())
+        Some((0..len).map(|at| self.rank_ids[first + at * stride]).collect())
     }
 
     /// What a rank holds of a tensor. That may be empty; a rank outside the mesh gets `None`.
     ///
     /// There is a placement for each axis of the mesh, and those left off the end are `Replicate`.
-    /// Each cuts what the ones before it have left: 23 by 2 by 2 is 6, 6, 6 and 5. Terms are numbered
+    /// Each cuts what the ones before it have left: 23 by 2 by 2 is 6, 6, 6 and 5. Partials are numbered
     /// in row-major order over the partial axes, which must have one reduction. All ranks get the
     /// same error, if any.
+    #[doc(alias("distribute_tensor", "shard_tensor"))]
     pub fn share(
         &self,
         shape: &[usize],
@@ -122,7 +135,7 @@ impl Mesh {
         let mut share = Share::whole(shape)?;
         let coordinates = self.coordinates(rank);
         let mut held: Vec<Option<Ranges>> = vec![None; shape.len()];
-        let mut term = None;
+        let mut partial = None;
         for (mesh_axis, (placement, &count)) in placements.iter().zip(&self.shape).enumerate() {
             let index = coordinates.as_ref().map_or(0, |coordinates| coordinates[mesh_axis]);
             match *placement {
@@ -130,7 +143,8 @@ impl Mesh {
                 Placement::Shard(axis) => {
                     let ranges = held[axis].take().unwrap_or(smallvec![0..shape[axis]]);
                     let local = 0..ranges.iter().map(Range::len).sum();
-                    held[axis] = Some(slice(&ranges, cut(&local, 1, index, count)));
+                    let parts = slice_ranges(&ranges, cut(&local, 1, index, count));
+                    held[axis] = Some(parts.map(|(_, range)| range).collect());
                 }
                 Placement::Fused { axis, ref parts } => {
                     let parts = held[axis].take().unwrap_or(fused_parts(shape[axis], parts)?);
@@ -138,12 +152,12 @@ impl Mesh {
                         Some(parts.iter().map(|part| cut(part, 1, index, count)).collect());
                 }
                 Placement::Partial(reduction) => {
-                    let (first, before, terms) = term.unwrap_or((reduction, 0, 1));
+                    let (first, before, partials) = partial.unwrap_or((reduction, 0, 1));
                     ensure!(
                         first == reduction,
                         "a tensor cannot be partial by both {first:?} and {reduction:?}"
                     );
-                    term = Some((reduction, before * count + index, terms * count));
+                    partial = Some((reduction, before * count + index, partials * count));
                 }
             }
         }
@@ -152,14 +166,15 @@ impl Mesh {
                 share = share.select(axis, ranges)?;
             }
         }
-        if let Some((reduction, index, count)) = term {
+        if let Some((reduction, index, count)) = partial {
             share = share.partial(reduction, index, count)?;
         }
         Ok(coordinates.map(|_| share))
     }
 
     fn check(&self, shape: &[usize], placements: &[Placement]) -> Result<()> {
-        let (given, axes) = (placements.len(), self.shape.len());
+        let given = placements.len();
+        let axes = self.shape.len();
         ensure!(given <= axes, "there are {given} placements for a mesh of {axes} axes");
         let axis_of = |placement: &Placement| match *placement {
             Placement::Shard(axis) | Placement::Fused { axis, .. } => Some(axis),
@@ -177,17 +192,4 @@ impl Mesh {
         }
         Ok(())
     }
-}
-
-/// A stretch of ranges that are laid end to end.
-fn slice(ranges: &[Range<usize>], stretch: Range<usize>) -> Ranges {
-    let mut end = 0;
-    let within = |range: &Range<usize>| {
-        let start = end;
-        end += range.len();
-        let held = overlap(start..end, stretch.clone());
-        let global = |local: usize| range.start + (local - start);
-        (!held.is_empty()).then(|| global(held.start)..global(held.end))
-    };
-    ranges.iter().filter_map(within).collect()
 }

@@ -1,30 +1,37 @@
-//! Which rank holds which part of a tensor.
+//! Which rank holds which shard of a tensor.
+//!
+//! | Here | PyTorch | Megatron | Paddle |
+//! |---|---|---|---|
+//! | [`Piece`], or a [`Share`] of several | `ShardMetadata` | The offsets of a `ShardedTensor` | `ShardedWeightDesc` |
+//! | [`StateDict`] | A state dict of `DTensor`s | `ShardedStateDict` | A dict of `ShardedWeight`s |
+//! | [`Mesh`], [`Placement`] | `DeviceMesh`, `Placement` | | `ProcessMesh`, `Placement` |
+//! | [`reshard()`] | `redistribute` | | `reshard` |
 
-pub(crate) mod census;
 pub(crate) mod entry;
 pub(crate) mod exchange;
 mod expert_map;
-pub(crate) mod index;
 pub(crate) mod layout;
 pub(crate) mod memory;
 pub(crate) mod mesh;
+pub(crate) mod metadata;
 #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
 pub(crate) mod names;
+mod partials;
 mod partition;
 mod piece;
 mod placement;
+mod read_requests;
 pub(crate) mod rect;
+pub(crate) mod rect_tree;
 mod reduction;
 pub(crate) mod reshard;
 mod share;
 mod state;
 #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
 pub(crate) mod state_keys;
-mod terms;
-mod value;
 #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
-pub(crate) mod walk;
-mod wants;
+pub(crate) mod strided_copy;
+mod value;
 mod weight;
 
 pub use expert_map::ExpertMap;

@@ -68,7 +68,7 @@ pub(crate) fn split_state_suffix(key: &str) -> (&str, &str) {
 
 /// Whether a module has a name such as Paddle generates: `linear_12`.
 pub(crate) fn is_generated(module: &str) -> bool {
-    module.rsplit_once('_').is_some_and(|(_, end)| super::layout::number(end).is_some())
+    module.rsplit_once('_').is_some_and(|(_, end)| number(end).is_some())
 }
 
 /// `opt.master_weights.X` for `opt.X_fp32_master_0` and the reverse, whatever `opt` is called.
@@ -90,6 +90,7 @@ pub(super) fn component_starts(key: &str) -> impl Iterator<Item = usize> {
 ///
 /// Generated names depend on the order in which a model is built. With the tables of both runs, keys
 /// that hold them can be matched.
+#[doc(alias("StructuredToParameterName"))]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NameTable {
     pub(crate) generated: BTreeMap<String, String>,
@@ -102,7 +103,8 @@ impl NameTable {
     ) -> Result<Self> {
         let mut table = BTreeMap::new();
         for (structural, generated) in pairs {
-            let (structural, generated): (String, String) = (structural.into(), generated.into());
+            let structural: String = structural.into();
+            let generated: String = generated.into();
             ensure!(!generated.is_empty(), "the generated name of {structural:?} is empty");
             let known = table.entry(structural.clone()).or_insert_with(|| generated.clone());
             ensure!(
@@ -166,6 +168,12 @@ impl Translator {
             format!("{prefix}{new}{suffix}").into()
         })
     }
+}
+
+/// A component of a key that is all digits.
+pub(crate) fn number(word: &str) -> Option<usize> {
+    let digits = word.bytes().all(|byte| byte.is_ascii_digit());
+    digits.then(|| word.parse::<u32>().ok()).flatten().map(|number| number as usize)
 }
 
 #[cfg(test)]

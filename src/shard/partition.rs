@@ -1,4 +1,4 @@
-//! How a group of ranks with equal parameters shares out their optimizer state (ZeRO stage 1).
+//! How a group of ranks with equal parameters shards their optimizer state (ZeRO stage 1).
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -7,7 +7,8 @@ use std::ops::Range;
 use super::mesh::count_ranks;
 use crate::{DType, Error, ErrorKind, Result};
 
-/// How optimizer state is shared out among the ranks that hold the same part of a parameter.
+/// How optimizer state is sharded over the ranks that hold the same part of a parameter.
+#[doc(alias("ZeRO", "distributed_optimizer"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sharding {
@@ -41,6 +42,7 @@ impl From<ShardingV2> for Sharding {
 /// assert_eq!(partition.range(3, 1), None);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("ZeroRedundancyOptimizer", "DygraphShardingOptimizer"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardingV1 {
     sort: bool,
@@ -58,7 +60,7 @@ impl ShardingV1 {
         Self { sort }
     }
 
-    /// Shares out parameters with these numbers of elements.
+    /// Partitions parameters with these numbers of elements.
     pub fn partition(&self, sizes: &[usize], ranks: usize) -> Result<Partition> {
         count_ranks(&[ranks])?;
         let mut order: Vec<_> = (0..sizes.len()).collect();
@@ -67,19 +69,21 @@ impl ShardingV1 {
         }
         let mut totals: BinaryHeap<_> =
             (0..ranks.min(sizes.len())).map(|rank| Reverse((0u128, rank))).collect();
-        let mut spans = vec![Span::default(); sizes.len()];
+        let mut splits = vec![ParamSplit::default(); sizes.len()];
         for parameter in order {
-            let (len, Some(mut least)) = (sizes[parameter], totals.peek_mut()) else { break };
+            let Some(mut least) = totals.peek_mut() else { break };
+            let len = sizes[parameter];
             let Reverse((total, rank)) = &mut *least;
-            spans[parameter] = Span { first: *rank, head: len, slice: 1, len };
+            splits[parameter] = ParamSplit { first: *rank, head: len, slice: 1, len };
             *total += len as u128;
         }
-        Ok(Partition { spans, positions: Vec::new(), buckets: Vec::new() })
+        Ok(Partition { splits, positions: Vec::new(), buckets: Vec::new() })
     }
 }
 
 /// Pads the parameters, lays them end to end in buckets of one dtype, and gives each rank an equal
 /// slice of every bucket.
+#[doc(alias("DistributedOptimizer", "DygraphShardingOptimizerV2"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardingV2 {
     bucket_bytes: usize,
@@ -105,13 +109,15 @@ impl ShardingV2 {
         Self { alignment_bytes, ..self }
     }
 
-    /// Shares out parameters with these numbers of elements and these types, in this order.
+    /// Partitions parameters with these numbers of elements and these types, in this order.
     pub fn partition(&self, parameters: &[(usize, DType)], ranks: usize) -> Result<Partition> {
         count_ranks(&[ranks])?;
-        let (mut buckets, mut open) = (Vec::<usize>::new(), HashMap::new());
+        let mut buckets = Vec::<usize>::new();
+        let mut open = HashMap::new();
         let mut positions = Vec::with_capacity(parameters.len());
         for &(len, dtype) in parameters {
-            let (alignment, most) = (self.alignment_bytes, self.bucket_bytes / dtype.size());
+            let alignment = self.alignment_bytes;
+            let most = self.bucket_bytes / dtype.size();
             let step = (alignment / dtype.size()).max(1).checked_mul(ranks);
             let padded = step.and_then(|step| len.checked_next_multiple_of(step));
             let padded = padded.ok_or_else(|| {
@@ -127,14 +133,14 @@ impl ShardingV2 {
             positions.push((bucket, buckets[bucket]));
             buckets[bucket] += padded;
         }
-        let span = |(&(len, _), &(bucket, offset)): (&(usize, DType), &(usize, usize))| {
+        let split = |(&(len, _), &(bucket, offset)): (&(usize, DType), &(usize, usize))| {
             let slice = (buckets[bucket] / ranks).max(1);
             // Only an empty parameter can start at the end of its bucket.
             let first = (offset / slice).min(ranks - 1);
-            Span { first, head: len.min(slice - offset % slice), slice, len }
+            ParamSplit { first, head: len.min(slice - offset % slice), slice, len }
         };
-        let spans = parameters.iter().zip(&positions).map(span).collect();
-        Ok(Partition { spans, positions, buckets })
+        let splits = parameters.iter().zip(&positions).map(split).collect();
+        Ok(Partition { splits, positions, buckets })
     }
 }
 
@@ -144,7 +150,7 @@ impl ShardingV2 {
 /// parameter with no elements has one holder, with an empty range.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
-    pub(super) spans: Vec<Span>,
+    pub(super) splits: Vec<ParamSplit>,
     positions: Vec<(usize, usize)>,
     buckets: Vec<usize>,
 }
@@ -152,12 +158,12 @@ pub struct Partition {
 impl Partition {
     /// The elements of a parameter, in row-major order, whose state a rank holds.
     pub fn range(&self, parameter: usize, rank: usize) -> Option<Range<usize>> {
-        self.spans.get(parameter)?.range(rank)
+        self.splits.get(parameter)?.range(rank)
     }
 
     /// The ranks that have a [range](Self::range) of a parameter. They are neighbours.
     pub fn holders(&self, parameter: usize) -> Range<usize> {
-        self.spans.get(parameter).map_or(0..0, Span::holders)
+        self.splits.get(parameter).map_or(0..0, ParamSplit::holders)
     }
 
     /// The elements of each bucket, with padding. [`ShardingV1`] has no buckets.
@@ -173,14 +179,14 @@ impl Partition {
 
 /// Rank `first` has `head` of a parameter's `len` elements, and each after it up to `slice` more.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Span {
+pub(super) struct ParamSplit {
     first: usize,
     head: usize,
     slice: usize,
     len: usize,
 }
 
-impl Span {
+impl ParamSplit {
     pub fn holders(&self) -> Range<usize> {
         self.first..self.first + 1 + (self.len - self.head).div_ceil(self.slice)
     }

@@ -1,8 +1,7 @@
 use std::ops::Range;
 
-use super::rect::Rect;
+use super::rect::{Dims, FlatRect, Rect, locate, row_major};
 use crate::Result;
-use crate::error::ensure;
 
 /// The place of a shard in its whole tensor: a box, or a range of a box's elements.
 ///
@@ -15,12 +14,11 @@ use crate::error::ensure;
 /// assert_eq!(piece.runs().next(), Some(7 * 36 + 32..8 * 36));
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("ShardMetadata", "ChunkStorageMetadata", "LocalTensorMetadata", "ShardedWeightDesc"))]
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Piece {
-    global_shape: Vec<usize>,
-    offset: Vec<usize>,
-    shape: Vec<usize>,
-    flat_range: Option<Range<usize>>,
+    global_shape: Dims,
+    pub(super) extent: FlatRect,
 }
 
 impl Piece {
@@ -30,18 +28,9 @@ impl Piece {
         offset: impl Into<Vec<usize>>,
         shape: impl Into<Vec<usize>>,
     ) -> Result<Self> {
-        let (global_shape, offset, shape) = (global_shape.into(), offset.into(), shape.into());
-        // Without its empty axes too, so that no product of some of the axes overflows.
-        let size = global_shape.iter().try_fold(1usize, |size, &len| size.checked_mul(len.max(1)));
-        ensure!(
-            size.is_some(),
-            "a tensor of shape {global_shape:?} has too many elements to count"
-        );
-        ensure!(
-            Rect::new(&offset, &shape).is_inside(&global_shape),
-            "a box of shape {shape:?} at {offset:?} is not inside a tensor of shape {global_shape:?}"
-        );
-        Ok(Self { global_shape, offset, shape, flat_range: None })
+        let global_shape = global_shape.into();
+        let rect = Rect::checked(&offset.into(), &shape.into(), &global_shape)?;
+        Ok(Self::of_rect(&global_shape, rect))
     }
 
     /// A tensor that is not cut.
@@ -52,14 +41,9 @@ impl Piece {
 
     /// Keeps only this range of the box's elements, counted in row-major order within the box.
     /// Optimizers that cut flat buffers hold such pieces. It replaces an earlier range.
+    #[doc(alias("flattened_range"))]
     pub fn flattened(self, range: Range<usize>) -> Result<Self> {
-        let len = self.box_len();
-        ensure!(
-            range.start <= range.end && range.end <= len,
-            "{range:?} is not a range within the {len} elements of a box of shape {:?}",
-            self.shape
-        );
-        Ok(Self { flat_range: Some(range), ..self })
+        Ok(Self { extent: self.extent.flattened(range)?, ..self })
     }
 
     /// The shape of the whole tensor.
@@ -68,23 +52,25 @@ impl Piece {
     }
 
     /// Where the box starts.
+    #[doc(alias("global_offset"))]
     pub fn offset(&self) -> &[usize] {
-        &self.offset
+        &self.extent.rect.offset
     }
 
     /// The shape of the box.
+    #[doc(alias("local_shape"))]
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        &self.extent.rect.shape
     }
 
     /// The range of the box's elements, if the piece is [flattened](Self::flattened).
     pub fn flat_range(&self) -> Option<Range<usize>> {
-        self.flat_range.clone()
+        self.extent.flat_range.clone()
     }
 
     /// The number of elements in the piece.
     pub fn len(&self) -> usize {
-        self.elements().len()
+        self.extent.elements().len()
     }
 
     /// Whether the piece has no elements.
@@ -94,41 +80,23 @@ impl Piece {
 
     /// The piece's elements, in order, as the fewest ranges of the whole row-major tensor.
     pub fn runs(&self) -> impl Iterator<Item = Range<usize>> + '_ {
+        let rect = &self.extent.rect;
         // Elements are neighbours along the last axis that is cut, and along all after it.
-        let cut = (0..self.shape.len()).rfind(|&axis| self.shape[axis] != self.global_shape[axis]);
-        let run: usize = self.shape[cut.unwrap_or(0)..].iter().product();
-        let mut left = self.elements();
+        let cut = (0..rect.axes()).rfind(|&axis| rect.shape[axis] != self.global_shape[axis]);
+        let run: usize = rect.shape[cut.unwrap_or(0)..].iter().product();
+        let strides = row_major(&self.global_shape, 1);
+        let mut left = self.extent.elements();
         std::iter::from_fn(move || {
             let first = left.clone().next()?;
             let len = left.len().min(run - first % run);
             left.start += len;
-            let start = self.global_position(first);
+            let start = locate(&rect.coordinates(first), &strides);
             Some(start..start + len)
         })
     }
 
     /// `rect` lies inside a tensor whose size has been checked.
-    pub(crate) fn of_rect(global_shape: &[usize], rect: &Rect) -> Self {
-        let (offset, shape) = (rect.offset.to_vec(), rect.shape.to_vec());
-        Self { global_shape: global_shape.to_vec(), offset, shape, flat_range: None }
-    }
-
-    fn box_len(&self) -> usize {
-        self.shape.iter().product()
-    }
-
-    fn elements(&self) -> Range<usize> {
-        self.flat_range().unwrap_or(0..self.box_len())
-    }
-
-    /// Where an element of the box lies in the whole tensor, both counted in row-major order.
-    fn global_position(&self, mut element: usize) -> usize {
-        let (mut position, mut stride) = (0, 1);
-        for axis in (0..self.shape.len()).rev() {
-            position += (self.offset[axis] + element % self.shape[axis]) * stride;
-            element /= self.shape[axis];
-            stride *= self.global_shape[axis];
-        }
-        position
+    pub(crate) fn of_rect(global_shape: &[usize], rect: Rect) -> Self {
+        Self { global_shape: Dims::from_slice(global_shape), extent: rect.into() }
     }
 }

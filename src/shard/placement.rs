@@ -25,7 +25,7 @@ pub enum Placement {
         /// The lengths of the parts, or their proportions: `[1, 1]` is two halves.
         parts: Vec<usize>,
     },
-    /// Terms of full size, whose reduction is the tensor.
+    /// Partials of full size, whose reduction is the tensor.
     Partial(Reduction),
 }
 
@@ -71,7 +71,7 @@ pub struct DimMap {
 
 impl DimMap {
     /// `dim_map[d]` is the mesh axis that cuts axis d of the tensor, or −1. `partial_status` has
-    /// the mesh axes along which ranks hold terms. No mesh axis may occur twice.
+    /// the mesh axes along which ranks hold partials. No mesh axis may occur twice.
     pub fn new(
         dim_map: &[i64],
         partial_status: impl IntoIterator<Item = (usize, Reduction)>,
@@ -105,7 +105,8 @@ impl DimMap {
     /// For a tensor with this many axes. [`Placement::Fused`] has no such form.
     pub fn from_placements(placements: &[Placement], tensor_axes: usize) -> Result<Self> {
         check_axes(tensor_axes)?;
-        let (mut mesh_axes, mut partial_status) = (vec![Vec::new(); tensor_axes], BTreeMap::new());
+        let mut mesh_axes = vec![Vec::new(); tensor_axes];
+        let mut partial_status = BTreeMap::new();
         for (mesh_axis, placement) in placements.iter().enumerate() {
             match *placement {
                 Placement::Replicate => {}

@@ -1,4 +1,4 @@
-//! How the terms of a partial tensor become its value.
+//! How the partials of a tensor become its value.
 
 use std::ops::{Add, Div, Mul};
 
@@ -7,27 +7,28 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DType, Error, ErrorKind, Result};
 
-/// How terms are combined, element by element and in the order of their indices.
+/// How partials are combined, element by element and in the order of their indices.
 ///
-/// f16, bf16 and f32 terms are combined in f32, and rounded once. Integers are exact, or overflow
+/// f16, bf16 and f32 partials are combined in f32, and rounded once. Integers are exact, or overflow
 /// is an error. FP8 cannot be reduced.
+#[doc(alias("ReduceOp", "ReduceType"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Reduction {
     /// The sum.
     #[default]
     Sum,
-    /// The sum divided by the number of terms. Only for floats.
+    /// The sum divided by the number of partials. Only for floats.
     Avg,
-    /// The largest term, or NaN if any is.
+    /// The largest partial, or NaN if any is.
     Max,
-    /// The smallest term, or NaN if any is.
+    /// The smallest partial, or NaN if any is.
     Min,
     /// The product.
     Product,
-    /// 1 if any term is not zero. Only for integers and `bool`.
+    /// 1 if any partial is not zero. Only for integers and `bool`.
     Any,
-    /// 1 if no term is zero. Only for integers and `bool`.
+    /// 1 if no partial is zero. Only for integers and `bool`.
     All,
 }
 
@@ -44,29 +45,29 @@ impl Reduction {
         }
     }
 
-    /// `terms` is `count` runs of elements of a [supported](Self::supports) type. The first run
+    /// `partials` is `count` runs of elements of a [supported](Self::supports) type. The first run
     /// gets the result.
-    pub(crate) fn apply(self, dtype: DType, terms: &mut [u8], count: usize) -> Result<()> {
+    pub(crate) fn apply(self, dtype: DType, partials: &mut [u8], count: usize) -> Result<()> {
         match dtype {
-            DType::F16 => self.floats(terms, count, count as f32, f16::to_f32, f16::from_f32),
-            DType::BF16 => self.floats(terms, count, count as f32, bf16::to_f32, bf16::from_f32),
-            DType::F32 => self.floats(terms, count, count as f32, |x: f32| x, |x| x),
-            DType::F64 => self.floats(terms, count, count as f64, |x: f64| x, |x| x),
-            DType::I8 => return self.integers::<i8>(terms, count),
-            DType::I16 => return self.integers::<i16>(terms, count),
-            DType::U16 => return self.integers::<u16>(terms, count),
-            DType::I32 => return self.integers::<i32>(terms, count),
-            DType::U32 => return self.integers::<u32>(terms, count),
-            DType::I64 => return self.integers::<i64>(terms, count),
-            DType::U64 => return self.integers::<u64>(terms, count),
-            _ => return self.integers::<u8>(terms, count),
+            DType::F16 => self.floats(partials, count, count as f32, f16::to_f32, f16::from_f32),
+            DType::BF16 => self.floats(partials, count, count as f32, bf16::to_f32, bf16::from_f32),
+            DType::F32 => self.floats(partials, count, count as f32, |x: f32| x, |x| x),
+            DType::F64 => self.floats(partials, count, count as f64, |x: f64| x, |x| x),
+            DType::I8 => return self.integers::<i8>(partials, count),
+            DType::I16 => return self.integers::<i16>(partials, count),
+            DType::U16 => return self.integers::<u16>(partials, count),
+            DType::I32 => return self.integers::<i32>(partials, count),
+            DType::U32 => return self.integers::<u32>(partials, count),
+            DType::I64 => return self.integers::<i64>(partials, count),
+            DType::U64 => return self.integers::<u64>(partials, count),
+            _ => return self.integers::<u8>(partials, count),
         }
         Ok(())
     }
 
     fn floats<T: bytemuck::Pod, W>(
         self,
-        terms: &mut [u8],
+        partials: &mut [u8],
         count: usize,
         divisor: W,
         widen: impl Fn(T) -> W,
@@ -74,11 +75,11 @@ impl Reduction {
     ) where
         W: Copy + PartialOrd + Add<Output = W> + Mul<Output = W> + Div<Output = W>,
     {
-        let (first, rest) = terms.split_at_mut(terms.len() / count);
+        let (first, rest) = partials.split_at_mut(partials.len() / count);
         let mut totals: Vec<W> = elements(first).map(&widen).collect();
         let is_nan = |x: W| x.partial_cmp(&x).is_none();
-        for term in rest.chunks_exact(first.len().max(1)) {
-            let pairs = totals.iter_mut().zip(elements(term).map(&widen));
+        for partial in rest.chunks_exact(first.len().max(1)) {
+            let pairs = totals.iter_mut().zip(elements(partial).map(&widen));
             match self {
                 Self::Max => {
                     pairs.filter(|(a, b)| *b > **a || is_nan(*b)).for_each(|(a, b)| *a = b)
@@ -96,14 +97,16 @@ impl Reduction {
         }
     }
 
-    fn integers<T>(self, terms: &mut [u8], count: usize) -> Result<()>
+    fn integers<T>(self, partials: &mut [u8], count: usize) -> Result<()>
     where
         T: bytemuck::Pod + Into<i128> + TryFrom<i128>,
     {
-        let (len, size) = (terms.len() / count, size_of::<T>());
+        let len = partials.len() / count;
+        let size = size_of::<T>();
         for at in (0..len).step_by(size) {
-            let term = |i: usize| bytemuck::pod_read_unaligned::<T>(&terms[i * len + at..][..size]);
-            let mut values = (0..count).map(|i| term(i).into());
+            let partial =
+                |i: usize| bytemuck::pod_read_unaligned::<T>(&partials[i * len + at..][..size]);
+            let mut values = (0..count).map(|i| partial(i).into());
             let total: Option<i128> = match self {
                 Self::Max => values.max(),
                 Self::Min => values.min(),
@@ -117,10 +120,10 @@ impl Reduction {
                 let name = std::any::type_name::<T>();
                 Error::new(
                     ErrorKind::Argument,
-                    format!("the {self:?} of its terms overflows {name}"),
+                    format!("the {self:?} of its partials overflows {name}"),
                 )
             })?;
-            terms[at..at + size].copy_from_slice(bytemuck::bytes_of(&total));
+            partials[at..at + size].copy_from_slice(bytemuck::bytes_of(&total));
         }
         Ok(())
     }

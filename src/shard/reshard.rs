@@ -3,20 +3,20 @@
 use std::borrow::Cow;
 
 use super::StateDict;
-use super::census::{census, describe};
-use super::entry::{Entry, Held};
+use super::entry::{Entry, LocalShard};
 use super::exchange::Exchange;
-use super::terms::Batch;
-use super::wants::{Want, sources, wants};
-use crate::comm::Communicator;
+use super::metadata::{local_shard_metadata, merge_shard_metadata};
+use super::partials::ReduceBatch;
+use super::read_requests::{ReadRequest, read_requests, sources};
 use crate::comm::messages::{agree, all_gather, settle};
+use crate::comm::{Communicator, abort_on_error};
 use crate::{Context, Result};
 
 /// Fills the tensors of `to` from what the ranks hold in `from`, with no files. Every rank calls it.
 ///
 /// Either side may have any layout, and a rank may hold or want nothing. Keys that nobody wants
 /// are left alone, and so are values. [Partial](super::Share::partial) tensors are reduced in the
-/// order of their terms: sums and averages of f32 on the device, and others on the host. All other
+/// order of their partials: sums and averages of f32 on the device, and others on the host. All other
 /// data goes from device to device. A rank takes from itself what it can, and replicas are not
 /// compared.
 ///
@@ -41,6 +41,7 @@ use crate::{Context, Result};
 /// assert_eq!(columns, [[1, 3], [2, 4]]);
 /// # Ok::<(), Error>(())
 /// ```
+#[doc(alias("redistribute"))]
 pub fn reshard(
     ctx: &Context,
     comm: &mut dyn Communicator,
@@ -63,11 +64,12 @@ pub(crate) unsafe fn reshard_entries(
     to: &[Cow<'_, Entry>],
 ) -> Result<()> {
     let transfer = Transfer::plan(comm, from, to)?;
-    // SAFETY: these are the entries of the plan, the caller vouches for them, and the work is
-    // waited for.
-    let reduced = unsafe { transfer.run(ctx, comm, from, to) };
-    let done = reduced.and_then(|reduced| settle(ctx, comm).map(|()| reduced));
-    let reduced = done.inspect_err(|error| comm.abort(error))?;
+    let reduced = abort_on_error(comm, |comm| {
+        // SAFETY: these are the entries of the plan, the caller vouches for them, and the work is
+        // waited for.
+        let reduced = unsafe { transfer.run(ctx, comm, from, to) }?;
+        settle(ctx, comm).map(|()| reduced)
+    })?;
     agree(comm, reduced)
 }
 
@@ -75,7 +77,7 @@ pub(crate) unsafe fn reshard_entries(
 #[derive(Debug)]
 pub(crate) struct Transfer {
     plain: Exchange,
-    batches: Vec<Batch>,
+    batches: Vec<ReduceBatch>,
 }
 
 impl Transfer {
@@ -85,18 +87,18 @@ impl Transfer {
         from: &[Cow<'_, Entry>],
         to: &[Cow<'_, Entry>],
     ) -> Result<Self> {
-        let (descriptions, own) = describe(from);
-        let sources = sources(census(all_gather(comm, Ok(descriptions))?)?, to);
+        let (metadata, own) = local_shard_metadata(from);
+        let sources = sources(merge_shard_metadata(all_gather(comm, Ok(metadata))?)?, to);
         let sources = agree(comm, sources)?;
-        let (partial, plain): (Vec<_>, Vec<_>) = agree(comm, wants(&sources, to))?
+        let (partial, plain): (Vec<_>, Vec<_>) = agree(comm, read_requests(&sources, to))?
             .into_iter()
-            .partition(|want| want.source.needs_reducing());
+            .partition(|read| read.source.needs_reducing());
         let mut requests = Vec::new();
-        for Want { source, part, .. } in &plain {
+        for ReadRequest { source, part, .. } in &plain {
             source.request(0, part, comm.rank(), &mut requests);
         }
         let plain = Exchange::plan(comm, &own, requests)?;
-        Ok(Self { plain, batches: Batch::plan_all(comm, &own, partial)? })
+        Ok(Self { plain, batches: ReduceBatch::plan_all(comm, &own, partial)? })
     }
 
     /// For sources that lie in their targets' own memory, and need no copy on their rank.
@@ -145,6 +147,6 @@ impl Transfer {
     }
 }
 
-fn boxes(entries: &[Cow<'_, Entry>]) -> Vec<Held> {
-    entries.iter().flat_map(|entry| entry.held()).collect()
+fn boxes(entries: &[Cow<'_, Entry>]) -> Vec<LocalShard> {
+    entries.iter().flat_map(|entry| entry.shards()).collect()
 }

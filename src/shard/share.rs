@@ -3,7 +3,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use super::rect::{Dims, Rect, overlap};
+use super::rect::{Dims, FlatRect, Rect, slice_ranges};
 use super::{Piece, Reduction};
 use crate::Result;
 use crate::error::ensure;
@@ -21,19 +21,20 @@ use crate::error::ensure;
 /// assert_eq!(share.pieces().len(), 4);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("Shard", "ShardingSpec", "DTensorSpec"))]
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Share {
     global_shape: Dims,
     /// For each axis: disjoint, not empty, and none begins where the one before it ends.
     ranges: Vec<SmallVec<[Range<usize>; 1]>>,
-    shape: Dims,
-    flat_range: Option<Range<usize>>,
-    pub(crate) term: Option<Term>,
+    /// The local tensor as a box at the origin, and the part of it that is held.
+    local: FlatRect,
+    pub(crate) term: Option<Partial>,
 }
 
-/// Says that a share holds one of the `count` terms whose reduction is the tensor.
+/// Says that a share holds one of the `count` partials whose reduction is the tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Term {
+pub(crate) struct Partial {
     pub reduction: Reduction,
     pub index: usize,
     pub count: usize,
@@ -54,7 +55,10 @@ impl Share {
     ) -> Result<Self> {
         let shape = &self.global_shape;
         ensure!(axis < shape.len(), "a tensor of shape {shape:?} has no axis {axis}");
-        ensure!(self.flat_range.is_none(), "select the ranges of a share before flattening it");
+        ensure!(
+            self.local.flat_range.is_none(),
+            "select the ranges of a share before flattening it"
+        );
         let mut kept = SmallVec::<[Range<usize>; 1]>::new();
         for range in ranges {
             ensure!(
@@ -73,7 +77,7 @@ impl Share {
             let (a, b) = (&pair[0], &pair[1]);
             ensure!(a.end <= b.start, "the ranges {a:?} and {b:?} of axis {axis} overlap");
         }
-        self.shape[axis] = kept.iter().map(Range::len).sum();
+        self.local.rect.shape[axis] = kept.iter().map(Range::len).sum();
         self.ranges[axis] = kept;
         Ok(self)
     }
@@ -81,15 +85,14 @@ impl Share {
     /// Keeps only this range of the local tensor's elements, counted in its row-major order. It
     /// replaces an earlier range.
     pub fn flattened(self, range: Range<usize>) -> Result<Self> {
-        Piece::whole(self.shape())?.flattened(range.clone())?;
-        Ok(Self { flat_range: Some(range), ..self })
+        Ok(Self { local: self.local.flattened(range)?, ..self })
     }
 
-    /// Says that the data is term `index` of `count`, and the tensor their reduction in that order.
+    /// Says that the data is partial `index` of `count`, and the tensor their reduction in that order.
     /// Equal shares with equal indices are replicas.
     pub fn partial(self, reduction: Reduction, index: usize, count: usize) -> Result<Self> {
-        ensure!(index < count, "there is no term {index} among {count}");
-        Ok(Self { term: Some(Term { reduction, index, count }), ..self })
+        ensure!(index < count, "there is no partial {index} among {count}");
+        Ok(Self { term: Some(Partial { reduction, index, count }), ..self })
     }
 
     /// The shape of the whole tensor.
@@ -99,7 +102,7 @@ impl Share {
 
     /// The shape of the local tensor, before any flattening.
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        &self.local.rect.shape
     }
 
     /// The ranges of an axis that the local tensor holds, in its order. Neighbours are joined.
@@ -109,12 +112,12 @@ impl Share {
 
     /// The range of the local tensor's elements, if the share is [flattened](Self::flattened).
     pub fn flat_range(&self) -> Option<Range<usize>> {
-        self.flat_range.clone()
+        self.local.flat_range.clone()
     }
 
-    /// How the terms are reduced, if the share is [partial](Self::partial).
+    /// How the partials are reduced, if the share is [partial](Self::partial).
     pub fn reduction(&self) -> Option<Reduction> {
-        self.term.map(|term| term.reduction)
+        self.term.map(|partial| partial.reduction)
     }
 
     /// The number of elements held.
@@ -130,18 +133,18 @@ impl Share {
     /// The boxes of the whole tensor that are held. None is empty or flattened.
     pub fn pieces(&self) -> Vec<Piece> {
         let boxes = self.boxes(self.elements()).into_iter();
-        boxes.map(|(rect, _)| Piece::of_rect(&self.global_shape, &rect)).collect()
+        boxes.map(|(rect, _)| Piece::of_rect(&self.global_shape, rect)).collect()
     }
 
     /// The elements of the local tensor that are held.
     pub(crate) fn elements(&self) -> Range<usize> {
-        self.flat_range().unwrap_or(0..self.shape.iter().product())
+        self.local.elements()
     }
 
     /// These elements of the local tensor as boxes of the whole one, each with its local corner.
     pub(crate) fn boxes(&self, elements: Range<usize>) -> SmallVec<[(Rect, Dims); 1]> {
         let mut boxes = SmallVec::new();
-        for local in Rect::whole(&self.shape).flat_parts(elements) {
+        for local in self.local.rect.flat_parts(elements) {
             if self.ranges.iter().all(|ranges| ranges.len() == 1) {
                 let starts = self.ranges.iter().map(|ranges| ranges[0].start);
                 let offset = starts.zip(&local.offset).map(|(start, at)| start + at).collect();
@@ -150,20 +153,12 @@ impl Share {
             }
             let mut product: SmallVec<[_; 1]> = smallvec![(local.clone(), local.offset.clone())];
             for (axis, ranges) in self.ranges.iter().enumerate() {
-                let mut start = 0;
                 for (rect, corner) in std::mem::take(&mut product) {
-                    for range in ranges {
-                        let held = overlap(start..start + range.len(), local.range(axis));
-                        if !held.is_empty() {
-                            let (first, mut corner) =
-                                (range.start + held.start - start, corner.clone());
-                            corner[axis] = held.start;
-                            product
-                                .push((rect.with_range(axis, first..first + held.len()), corner));
-                        }
-                        start += range.len();
+                    for (start, global) in slice_ranges(ranges, local.range(axis)) {
+                        let mut corner = corner.clone();
+                        corner[axis] = start;
+                        product.push((rect.with_range(axis, global), corner));
                     }
-                    start = 0;
                 }
             }
             boxes.extend(product);
@@ -180,13 +175,12 @@ impl From<Piece> for Share {
 
 impl From<&Piece> for Share {
     fn from(piece: &Piece) -> Self {
-        let rect = Rect::new(piece.offset(), piece.shape());
+        let FlatRect { rect, flat_range } = &piece.extent;
         let held = |axis| Some(rect.range(axis)).filter(|range| !range.is_empty()).into_iter();
         Self {
             global_shape: Dims::from_slice(piece.global_shape()),
             ranges: (0..rect.axes()).map(|axis| held(axis).collect()).collect(),
-            shape: rect.shape,
-            flat_range: piece.flat_range(),
+            local: FlatRect { rect: Rect::whole(&rect.shape), flat_range: flat_range.clone() },
             term: None,
         }
     }

@@ -36,6 +36,7 @@ use crate::{Context, Dyn, Fp8, QuantizedView, QuantizedViewMut, Result, View, Vi
 /// let _ = state.insert_mut("head", share, &mut matrix);
 /// # }
 /// ```
+#[doc(alias("ShardedStateDict", "sharded_state_dict", "state_dict"))]
 #[derive(Debug, Default)]
 pub struct StateDict<'a> {
     pub(crate) entries: Vec<Entry>,
@@ -118,6 +119,7 @@ impl<'a> StateDict<'a> {
     ///
     /// It is saved under all its names. It loads from a checkpoint that has any of them, and those
     /// that are there must be equal. Resharding goes by `key` alone.
+    #[doc(alias("tie_weights", "share_embeddings_and_output_weights"))]
     pub fn tie(&mut self, key: &str, alias: &str) -> Result<()> {
         let is_taken =
             |entry: &Entry| entry.key == alias || entry.aliases.iter().any(|a| a == alias);
@@ -133,11 +135,13 @@ impl<'a> StateDict<'a> {
     }
 
     /// Sets a value of the whole job, such as the step. The ranks that set it must agree.
+    #[doc(alias("common_state"))]
     pub fn set_value(&mut self, key: impl Into<String>, value: impl Into<Value>) -> Result<()> {
         set(&mut self.values, key.into(), value.into())
     }
 
     /// Sets a value of this rank, such as its random generator. A checkpoint holds the list of all.
+    #[doc(alias("ShardedObject", "rng_state"))]
     pub fn set_rank_value(
         &mut self,
         key: impl Into<String>,

@@ -3,9 +3,9 @@
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 
-use super::layout::{is_list, number};
+use super::layout::is_list;
 use super::names::{
-    AMBIGUOUS, COUNTERS, MASTER, component_starts, is_generated, split_state_suffix,
+    AMBIGUOUS, COUNTERS, MASTER, component_starts, is_generated, number, split_state_suffix,
 };
 
 /// How many dictionaries deep a key may be nested and still find its parameter.
@@ -22,12 +22,12 @@ const WRAPPERS: [&str; 5] = ["state", "state_dict", "model", "module", "_orig_mo
 
 /// How one kind of state is spelt around the name of a parameter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Spelling<'a> {
+pub(crate) struct KeyAffixes<'a> {
     pub prefix: &'a str,
     pub suffix: &'a str,
 }
 
-impl Spelling<'_> {
+impl KeyAffixes<'_> {
     /// Whether it is one number for a whole parameter.
     pub fn is_counter(&self) -> bool {
         COUNTERS.contains(&self.suffix)
@@ -43,7 +43,7 @@ impl Spelling<'_> {
 /// The key of a tensor of optimizer state, taken apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct StateKey<'a> {
-    pub spelling: Spelling<'a>,
+    pub affixes: KeyAffixes<'a>,
     /// What stands between the prefix and the suffix. The parameter's key ends with it.
     pub name: &'a str,
     /// `None` if no tensor is that parameter.
@@ -100,7 +100,7 @@ fn name_starts(stem: &str) -> impl Iterator<Item = usize> {
 
 /// What a key says by itself.
 #[derive(Clone, Copy, PartialEq)]
-enum Claim<'a> {
+enum KeyKind<'a> {
     Parameter,
     /// With its suffix.
     State(&'a str),
@@ -108,39 +108,39 @@ enum Claim<'a> {
     Either(&'a str),
 }
 
-struct Claims<'a, F> {
+struct Classifier<'a, F> {
     keys: HashSet<&'a str>,
     /// How many keys consist of each stem and a suffix.
     stems: HashMap<&'a str, usize>,
     is_named: F,
 }
 
-impl<'a, F: Fn(&str) -> bool> Claims<'a, F> {
-    fn of(&self, key: &'a str) -> Claim<'a> {
+impl<'a, F: Fn(&str) -> bool> Classifier<'a, F> {
+    fn of(&self, key: &'a str) -> KeyKind<'a> {
         let is_named = &self.is_named;
         let in_dictionary = |is_its_name: fn(&str) -> bool| {
             name_starts(key).any(|start| key[..start].split('.').any(is_its_name)) && !is_named(key)
         };
         if in_dictionary(holds_one_kind) {
-            return Claim::State("");
+            return KeyKind::State("");
         }
         let (stem, suffix) = split_state_suffix(key);
         if suffix.is_empty() {
             let is_average = in_dictionary(names_an_average);
-            return if is_average { Claim::Either("") } else { Claim::Parameter };
+            return if is_average { KeyKind::Either("") } else { KeyKind::Parameter };
         }
         if suffix != MASTER && is_named(key) {
-            return Claim::Parameter;
+            return KeyKind::Parameter;
         }
         let has_kin = self.keys.contains(stem) || self.stems[stem] > 1;
         if has_kin || is_named(stem) {
-            return Claim::State(suffix);
+            return KeyKind::State(suffix);
         }
         let is_in_doubt = match suffix {
             MASTER => self.is_paddles_weight(key, stem) || is_named(key),
             _ => AMBIGUOUS.contains(&suffix),
         };
-        if is_in_doubt { Claim::Either(suffix) } else { Claim::State(suffix) }
+        if is_in_doubt { KeyKind::Either(suffix) } else { KeyKind::State(suffix) }
     }
 
     /// `linear_12.w_0` is a generated name, and not the master of `linear_12`.
@@ -152,13 +152,13 @@ impl<'a, F: Fn(&str) -> bool> Claims<'a, F> {
 }
 
 /// Finds `model.embed.weight` for `optimizer.state.embed.weight`.
-struct Parameters<'a> {
+struct ParameterLookup<'a> {
     keys: HashSet<&'a str>,
     /// For each tail, how many components it leaves out at least, and of which key if only of one.
     by_tail: OnceCell<HashMap<&'a str, (usize, Option<&'a str>)>>,
 }
 
-impl<'a> Parameters<'a> {
+impl<'a> ParameterLookup<'a> {
     fn new(keys: impl Iterator<Item = &'a str>) -> Self {
         Self { keys: keys.collect(), by_tail: OnceCell::new() }
     }
@@ -214,42 +214,44 @@ pub(crate) fn state_keys<'a>(
             *stems.entry(stem).or_default() += 1;
         }
     }
-    let claims = Claims { keys: keys.iter().copied().collect(), stems, is_named: &is_named };
-    let mut claims: Vec<_> = keys.iter().map(|key| claims.of(key)).collect();
-    let parameters = |claims: &[Claim]| {
+    let classifier =
+        Classifier { keys: keys.iter().copied().collect(), stems, is_named: &is_named };
+    let mut kinds: Vec<_> = keys.iter().map(|key| classifier.of(key)).collect();
+    let parameters = |kinds: &[KeyKind]| {
         let is_parameter =
-            |(&key, claim): (&&'a str, _)| (claim == &Claim::Parameter).then_some(key);
-        Parameters::new(keys.iter().zip(claims).filter_map(is_parameter))
+            |(&key, kind): (&&'a str, _)| (kind == &KeyKind::Parameter).then_some(key);
+        ParameterLookup::new(keys.iter().zip(kinds).filter_map(is_parameter))
     };
     let is_plain =
         |key: &&str| split_state_suffix(key).1.is_empty() && name_starts(key).count() == 0;
-    let others = Parameters::new(others.iter().copied().filter(is_plain));
-    let take_apart = |key: &'a str, suffix: &'a str, own: &Parameters<'a>| {
+    let others = ParameterLookup::new(others.iter().copied().filter(is_plain));
+    let take_apart = |key: &'a str, suffix: &'a str, own: &ParameterLookup<'a>| {
         let stem = &key[..key.len() - suffix.len()];
-        let find = |among: &Parameters<'a>| among.find(stem, !suffix.is_empty(), !is_named(stem));
+        let find =
+            |among: &ParameterLookup<'a>| among.find(stem, !suffix.is_empty(), !is_named(stem));
         let found = find(own).or_else(|| find(&others));
         let start = found.map_or_else(|| name_starts(stem).last().unwrap_or(0), |found| found.0);
         let (prefix, name) = stem.split_at(start);
         StateKey {
-            spelling: Spelling { prefix, suffix },
+            affixes: KeyAffixes { prefix, suffix },
             name,
             parameter: found.map(|found| found.1),
         }
     };
 
-    let certain = parameters(&claims);
-    for (key, claim) in keys.iter().zip(&mut claims) {
-        if let Claim::Either(suffix) = *claim {
+    let certain = parameters(&kinds);
+    for (key, kind) in keys.iter().zip(&mut kinds) {
+        if let KeyKind::Either(suffix) = *kind {
             let has_parameter = take_apart(key, suffix, &certain).parameter.is_some();
-            *claim = if has_parameter { Claim::State(suffix) } else { Claim::Parameter };
+            *kind = if has_parameter { KeyKind::State(suffix) } else { KeyKind::Parameter };
         }
     }
-    let own = parameters(&claims);
-    let finish = |(key, claim): (&&'a str, Claim<'a>)| match claim {
-        Claim::State(suffix) => Some(take_apart(key, suffix, &own)),
+    let own = parameters(&kinds);
+    let finish = |(key, kind): (&&'a str, KeyKind<'a>)| match kind {
+        KeyKind::State(suffix) => Some(take_apart(key, suffix, &own)),
         _ => None,
     };
-    keys.iter().zip(claims).map(finish).collect()
+    keys.iter().zip(kinds).map(finish).collect()
 }
 
 #[cfg(test)]
@@ -258,7 +260,8 @@ mod tests {
 
     #[test]
     fn state_finds_its_parameter_and_no_other() {
-        let (parameter, orphan) = ("a parameter", "an orphan");
+        let parameter = "a parameter";
+        let orphan = "an orphan";
         let cases = [
             ("model.o", parameter),
             ("model.o.ema_0", "model.o"),

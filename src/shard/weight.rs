@@ -21,6 +21,7 @@ use crate::{Dyn, Result, View, ViewMut};
 /// let weight = ShardedWeight::new("experts.down_proj", piece, &local)?;
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("ShardedTensor", "DTensor"))]
 #[derive(Clone, Debug)]
 pub struct ShardedWeight<D> {
     pub(super) key: String,
@@ -29,9 +30,7 @@ pub struct ShardedWeight<D> {
 }
 
 fn check(key: &str, piece: &Piece, data_shape: [usize; 2]) -> Result<()> {
-    let flat = [piece.len()];
-    let shape = if piece.flat_range().is_some() { &flat } else { piece.shape() };
-    row_axes(key, shape, data_shape).map(drop)
+    row_axes(key, &piece.extent.data_shape(), data_shape).map(drop)
 }
 
 impl<D> ShardedWeight<D> {
@@ -53,7 +52,8 @@ impl<'a> ShardedWeight<View<'a, Dyn>> {
         piece: Piece,
         data: impl Into<View<'a, T>>,
     ) -> Result<Self> {
-        let (key, data) = (key.into(), data.into().erase());
+        let key = key.into();
+        let data = data.into().erase();
         check(&key, &piece, data.shape())?;
         Ok(Self { key, piece, data })
     }
@@ -71,7 +71,8 @@ impl<'a> ShardedWeight<ViewMut<'a, Dyn>> {
         piece: Piece,
         data: impl Into<ViewMut<'a, T>>,
     ) -> Result<Self> {
-        let (key, data) = (key.into(), data.into().erase());
+        let key = key.into();
+        let data = data.into().erase();
         check(&key, &piece, data.shape())?;
         Ok(Self { key, piece, data })
     }

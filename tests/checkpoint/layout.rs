@@ -40,8 +40,10 @@ fn ranks_of(assignment: &Assignment, tensor: usize) -> Vec<usize> {
 
 fn any_layout_matches_plain_loops() -> Outcome {
     for_seeds(300, |rng| {
-        let (model, ranks) = (Model::random(rng), pick(rng, &[1, 2, 3, 4, 6, 8, 12, 16]));
-        let (degrees, tensors) = (Degrees::random(rng, &model, ranks), model.tensors());
+        let model = Model::random(rng);
+        let ranks = pick(rng, &[1, 2, 3, 4, 6, 8, 12, 16]);
+        let degrees = Degrees::random(rng, &model, ranks);
+        let tensors = model.tensors();
         let layout = degrees.layout()?;
         let assignment = layout.assign(&tensors)?;
         assert_eq!(layout.ranks(), ranks);

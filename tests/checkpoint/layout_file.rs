@@ -37,7 +37,8 @@ fn the_manual_s_example_reads() -> Outcome {
 }
 
 fn every_key_reaches_the_layout() -> Outcome {
-    let (one, any) = (Layout::builder, || TensorRule::new("*"));
+    let one = Layout::builder;
+    let any = || TensorRule::new("*");
     let v2 = ShardingV2::default().bucket_bytes(1024).alignment_bytes(16);
     for (text, builder) in [
         ("", one()),

@@ -29,7 +29,8 @@ pub fn elements(share: &Share) -> Vec<usize> {
 pub fn v1_owners(sizes: &[usize], ranks: usize, sort: bool) -> Vec<usize> {
     let mut order = Vec::from_iter(0..sizes.len());
     order.sort_by_key(|&at| if sort { usize::MAX - sizes[at] } else { 0 });
-    let (mut totals, mut owners) = (vec![0; ranks], vec![0; sizes.len()]);
+    let mut totals = vec![0; ranks];
+    let mut owners = vec![0; sizes.len()];
     for at in order {
         owners[at] = (0..ranks).min_by_key(|&rank| totals[rank]).unwrap();
         totals[owners[at]] += sizes[at];
@@ -120,13 +121,18 @@ pub struct Model {
 
 impl Model {
     pub fn random(rng: &mut Rng) -> Self {
-        let (layers, experts) = (rng.usize(1..4), pick(rng, &[1, 2, 3, 5, 11]));
-        let (hidden, inner, quantize) = (rng.usize(1..8), BLOCK[0] * rng.usize(1..4), rng.bool());
-        let (mut parameters, mut own) = (Vec::new(), rng.fork());
+        let layers = rng.usize(1..4);
+        let experts = pick(rng, &[1, 2, 3, 5, 11]);
+        let hidden = rng.usize(1..8);
+        let inner = BLOCK[0] * rng.usize(1..4);
+        let quantize = rng.bool();
+        let mut parameters = Vec::new();
+        let mut own = rng.fork();
         let mut add = |name: String, shape: &[usize], stage, kind, cut: Option<_>| {
             let quantized = quantize && name.contains("proj") && !name.ends_with("bias");
             let dtype = if quantized { F8E4M3 } else { pick(&mut own, &DTYPES) };
-            let (shape, trained) = (shape.to_vec(), own.usize(..5) > 0);
+            let shape = shape.to_vec();
+            let trained = own.usize(..5) > 0;
             parameters.push(Parameter { name, dtype, shape, stage, kind, cut, quantized, trained });
         };
         let vocabulary = [rng.usize(..12), hidden];
@@ -147,7 +153,8 @@ impl Model {
                 ("down_proj", [hidden, inner], (1, 1)),
             ] {
                 if stacked {
-                    let (key, cut) = (format!("mlp.experts.{name}"), Some((axis + 1, parts)));
+                    let key = format!("mlp.experts.{name}");
+                    let cut = Some((axis + 1, parts));
                     add(&key, &[experts, rows, cols], Kind::Stacked, cut);
                 }
                 for expert in (0..experts).filter(|_| !stacked) {
@@ -160,7 +167,8 @@ impl Model {
         add("lm_head.weight".into(), &vocabulary, Stage::Last, Kind::Dense, Some((0, 1)));
         add("logit.temperature".into(), &[], Stage::All, Kind::Dense, None);
         add("rotary.table".into(), &[2, rng.usize(..4), 3], Stage::All, Kind::Dense, None);
-        let (state, counter) = (Role::State, Role::Counter);
+        let state = Role::State;
+        let counter = Role::Counter;
         let suffixes = match rng.bool() {
             true => vec![(".w_0", state), (".moment1_0", state), (".beta1_pow_acc_0", counter)],
             false => vec![(".exp_avg_sq", state), (".ema_0", state), (".step", counter)],
@@ -182,7 +190,8 @@ impl Model {
 
     /// Each tensor, with its parameter.
     fn members(&self) -> Vec<(TensorSpec, usize, Role)> {
-        let (mut members, [model, optimizer]) = (Vec::new(), self.prefixes);
+        let mut members = Vec::new();
+        let [model, optimizer] = self.prefixes;
         for (at, parameter @ Parameter { name, shape, .. }) in self.parameters.iter().enumerate() {
             for &(suffix, role) in self.suffixes.iter().filter(|_| parameter.trained) {
                 let counter = if suffix == ".step" { vec![] } else { vec![1] };
@@ -231,7 +240,8 @@ impl Degrees {
         let mut divisor =
             |of: usize| pick(rng, &Vec::from_iter((1..=of).filter(|d| of.is_multiple_of(*d))));
         let pp = divisor(ranks).min(divisor(ranks));
-        let (tp, ep) = (divisor(ranks / pp), divisor(ranks / pp));
+        let tp = divisor(ranks / pp);
+        let ep = divisor(ranks / pp);
         let mut layers = vec![0; pp];
         (0..model.layers).for_each(|_| layers[rng.usize(..pp)] += 1);
         let table = rng.bool().then(|| (0..model.experts).map(|_| rng.usize(..ep)).collect());
@@ -284,7 +294,8 @@ impl Degrees {
         parameter: &Parameter,
         rank: usize,
     ) -> Option<Vec<Vec<usize>>> {
-        let (shape, local) = (&parameter.shape, rank % (self.tp * self.dp));
+        let shape = &parameter.shape;
+        let local = rank % (self.tp * self.dp);
         let mut indices: Vec<Vec<usize>> = shape.iter().map(|&len| (0..len).collect()).collect();
         let is_mine = |expert: &usize| {
             let in_blocks = expert / model.experts.div_ceil(self.ep);
@@ -294,7 +305,8 @@ impl Degrees {
             (Kind::Expert(expert), _) if self.ep > 1 => is_mine(&expert).then_some(())?,
             (Kind::Stacked, _) if self.ep > 1 => indices[0].retain(is_mine),
             (_, Some((axis, parts))) if !shape.contains(&0) => {
-                let (part, block) = (shape[axis] / parts, parameter.block(axis));
+                let part = shape[axis] / parts;
+                let block = parameter.block(axis);
                 let run = part.div_ceil(block).div_ceil(self.tp);
                 indices[axis].retain(|index| index % part / block / run == local % self.tp);
             }
@@ -313,7 +325,8 @@ impl Degrees {
         let mut state: Vec<_> = (0..all.len()).map(|at| Ok(held(at))).collect();
         for group in [(false, false), (false, true), (true, false)] {
             let width = if group.0 { self.ep } else { self.tp };
-            let (ranks, me) = (self.tp * self.dp / width, rank % (self.tp * self.dp) / width);
+            let ranks = self.tp * self.dp / width;
+            let me = rank % (self.tp * self.dp) / width;
             let is_in = |own: &Parameter| {
                 own.trained && (self.is_dealt(own), self.pp > 1 && own.stage == Stage::All) == group
             };

@@ -44,7 +44,8 @@ fn count(ctx: &Context, on_cpu: u32) -> u32 {
 fn whole(tensor: &TensorSpec) -> Vec<u8> {
     let seed =
         tensor.key().bytes().fold(0u64, |seed, byte| seed.wrapping_mul(257) ^ u64::from(byte));
-    let (mut rng, most) = (Rng::with_seed(seed), if tensor.dtype() == Bool { 1 } else { u8::MAX });
+    let mut rng = Rng::with_seed(seed);
+    let most = if tensor.dtype() == Bool { 1 } else { u8::MAX };
     let len = tensor.shape().iter().product::<usize>() * tensor.dtype().size();
     (0..len).map(|_| rng.u8(..=most)).collect()
 }
@@ -56,8 +57,10 @@ fn local(tensor: &TensorSpec, share: Share, whole: &[u8]) -> Local {
 }
 
 fn job(model: &Model, degrees: &Degrees) -> Outcome<Job> {
-    let (layout, tensors) = (degrees.layout()?, model.tensors());
-    let (assignment, mut job) = (layout.assign(&tensors)?, vec![Vec::new(); layout.ranks()]);
+    let layout = degrees.layout()?;
+    let tensors = model.tensors();
+    let assignment = layout.assign(&tensors)?;
+    let mut job = vec![Vec::new(); layout.ranks()];
     for (at, tensor) in tensors.iter().enumerate() {
         for (share, ranks) in assignment.holders(at) {
             let local = local(tensor, share, &whole(tensor));
@@ -134,7 +137,8 @@ fn live(ctx: &Context, from: &Job, to: &Job) -> Outcome {
 
 fn any_layout_loads_into_any_other(ctx: &Context) -> Outcome {
     for_seeds(count(ctx, 40), |rng| {
-        let (model, sizes) = (Model::random(rng), [pick(rng, &RANKS), pick(rng, &RANKS)]);
+        let model = Model::random(rng);
+        let sizes = [pick(rng, &RANKS), pick(rng, &RANKS)];
         let [from, to] = sizes.map(|ranks| Degrees::random(rng, &model, ranks));
         through_files(ctx, &job(&model, &from)?, &job(&model, &to)?)
     })
@@ -142,7 +146,8 @@ fn any_layout_loads_into_any_other(ctx: &Context) -> Outcome {
 
 fn any_layout_reshards_into_any_other(ctx: &Context) -> Outcome {
     for_seeds(count(ctx, 40), |rng| {
-        let (model, ranks) = (Model::random(rng), pick(rng, &RANKS));
+        let model = Model::random(rng);
+        let ranks = pick(rng, &RANKS);
         let [from, to] = [ranks; 2].map(|ranks| Degrees::random(rng, &model, ranks));
         live(ctx, &job(&model, &from)?, &job(&model, &to)?)
     })
@@ -153,8 +158,10 @@ fn equal_degrees_may_cut_elsewhere(ctx: &Context) -> Outcome {
         let of = |own: &Local| (own.tensor.key().to_owned(), own.share.clone());
         Vec::from_iter(job.iter().map(|locals| locals.iter().map(of).collect::<HashSet<_>>()))
     };
-    let (flat, unsorted) = (|bucket| Zero::V2 { bytes: [bucket, 4] }, Zero::V1 { sort: false });
-    let (model, mut rng) = (Model::random(&mut Rng::with_seed(3)), Rng::with_seed(4));
+    let flat = |bucket| Zero::V2 { bytes: [bucket, 4] };
+    let unsorted = Zero::V1 { sort: false };
+    let model = Model::random(&mut Rng::with_seed(3));
+    let mut rng = Rng::with_seed(4);
     let shuffled = model.shuffled(&mut rng);
     for (old, new, reordered) in [
         (flat(1 << 20), flat(1), &model),
@@ -201,8 +208,8 @@ fn partial_tensors_are_reduced(ctx: &Context) -> Outcome {
         let [mut from, mut to] = [(); 2].map(|()| vec![Vec::new(); ranks]);
         for reduction in [Sum, Product, Max, Min, Any, All] {
             let shape = Vec::from_iter((0..rng.usize(..4)).map(|_| rng.usize(1..8)));
-            let (tensor, len) =
-                (TensorSpec::new(format!("{reduction:?}"), I32, &*shape), shape.iter().product());
+            let tensor = TensorSpec::new(format!("{reduction:?}"), I32, &*shape);
+            let len = shape.iter().product();
             let (mesh, placements) = random_placements(rng, ranks, &shape, Some(reduction))?;
             let mut draw = |_| Vec::from_iter((0..len).map(|_: usize| rng.i32(-3..4)));
             let terms = Vec::from_iter((0..term(&mesh, &placements, 0).1).map(&mut draw));

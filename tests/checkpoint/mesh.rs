@@ -28,7 +28,8 @@ fn cuts_round_up() -> Outcome {
     for (len, mesh, lens) in
         [(10, &[4][..], [3, 3, 3, 1]), (5, &[4], [2, 2, 1, 0]), (23, &[2, 2], [6, 6, 6, 5])]
     {
-        let (placements, mut start) = (vec![Shard(0); mesh.len()], 0);
+        let placements = vec![Shard(0); mesh.len()];
+        let mut start = 0;
         for (rank, own) in lens.into_iter().enumerate() {
             let share = line(mesh)?.share(&[len], &placements, rank)?.unwrap();
             assert_eq!(elements(&share), Vec::from_iter(start..start + own));
@@ -41,7 +42,7 @@ fn cuts_round_up() -> Outcome {
 }
 
 fn ranks_have_any_numbers() -> Outcome {
-    let mesh = Mesh::new([("dp", 2), ("tp", 3)])?.with_ranks([10, 9, 4, 7, 100, 0])?;
+    let mesh = Mesh::new([("dp", 2), ("tp", 3)])?.with_rank_ids([10, 9, 4, 7, 100, 0])?;
     assert_eq!((mesh.axis("tp"), mesh.axis("pp")), (Some(1), None));
     assert_eq!(mesh.coordinates(100), Some(vec![1, 1]));
     assert_eq!(mesh.group(100, 0), Some(vec![9, 100]));
@@ -56,8 +57,8 @@ fn wrong_meshes_and_placements_are_refused() -> Outcome {
     expect_error(Mesh::new([("a", 2), ("a", 2)]), Argument, &["named \"a\""])?;
     expect_error(Mesh::new([("a", 2), ("b", 0)]), Argument, &["not 2 x 0"])?;
     expect_error(Mesh::new([("a", usize::MAX), ("b", 2)]), Argument, &["1 to 1048576 ranks"])?;
-    expect_error(line(&[2])?.with_ranks([3, 3]), Argument, &["rank 3", "twice"])?;
-    expect_error(line(&[2])?.with_ranks([3]), Argument, &["2 ranks, not 1"])?;
+    expect_error(line(&[2])?.with_rank_ids([3, 3]), Argument, &["rank 3", "twice"])?;
+    expect_error(line(&[2])?.with_rank_ids([3]), Argument, &["2 ranks, not 1"])?;
     let fused = |parts: &[usize]| Fused { axis: 0, parts: parts.to_vec() };
     for (placements, text) in [
         (vec![Replicate; 3], "3 placements"),
@@ -83,7 +84,9 @@ pub fn random_placements(
     shape: &[usize],
     partial: Option<Reduction>,
 ) -> Outcome<(Mesh, Vec<Placement>)> {
-    let (mut lens, mut left, mut placements) = (Vec::new(), ranks, Vec::new());
+    let mut lens = Vec::new();
+    let mut left = ranks;
+    let mut placements = Vec::new();
     for _ in 0..rng.usize(..3) {
         lens.push(pick(rng, &Vec::from_iter((1..=left).filter(|len| left % len == 0))));
         left /= lens[lens.len() - 1];
@@ -101,7 +104,7 @@ pub fn random_placements(
     }
     let mut ids = Vec::from_iter(0..ranks);
     rng.shuffle(&mut ids);
-    Ok((line(&lens)?.with_ranks(ids)?, placements))
+    Ok((line(&lens)?.with_rank_ids(ids)?, placements))
 }
 
 /// The index of a rank's term, and the number of terms.
@@ -118,10 +121,11 @@ fn any_mesh_matches_plain_loops() -> Outcome {
         let ranks = pick(rng, &[1, 4, 6, 12, 18]);
         let (mesh, placements) = random_placements(rng, ranks, &shape, Some(Sum))?;
         let mut copies = HashMap::new();
-        for (mut position, &rank) in mesh.ranks().iter().enumerate() {
+        for (mut position, &rank) in mesh.rank_ids().iter().enumerate() {
             let mut at = vec![0; mesh.shape().len()];
             for (axis, len) in mesh.shape().iter().enumerate().rev() {
-                (at[axis], position) = (position % len, position / len);
+                at[axis] = position % len;
+                position = position / len;
             }
             assert_eq!(mesh.coordinates(rank).as_ref(), Some(&at));
             // For each axis, the indices of each of its parts.
@@ -224,12 +228,14 @@ fn any_partition_matches_plain_loops() -> Outcome {
         let size = |_| (rng.usize(..40) * rng.usize(..3), pick(rng, &[BF16, F32]));
         let parameters = Vec::from_iter((0..8).map(size));
         let sizes = Vec::from_iter(parameters.iter().map(|parameter| parameter.0));
-        let (ranks, sort, bytes) =
-            (rng.usize(1..13), rng.bool(), [rng.usize(..900), rng.usize(..40)]);
+        let ranks = rng.usize(1..13);
+        let sort = rng.bool();
+        let bytes = [rng.usize(..900), rng.usize(..40)];
         let whole = ShardingV1::default().sort(sort).partition(&sizes, ranks)?;
         let v2 = ShardingV2::default().bucket_bytes(bytes[0]).alignment_bytes(bytes[1]);
         let flat = v2.partition(&parameters, ranks)?;
-        let (v1, v2) = (v1_owners(&sizes, ranks, sort), v2_owners(&parameters, ranks, bytes));
+        let v1 = v1_owners(&sizes, ranks, sort);
+        let v2 = v2_owners(&parameters, ranks, bytes);
         for (at, &len) in sizes.iter().enumerate() {
             assert!(!flat.holders(at).is_empty() && flat.holders(at).end <= ranks);
             for rank in 0..=ranks {

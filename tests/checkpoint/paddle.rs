@@ -62,7 +62,8 @@ fn older_per_rank_files_are_declined() -> Outcome {
 fn data_file(arrays: &[(&str, &[usize], &str)]) -> String {
     let array = |shape, data: &str| {
         let dtype = "cnumpy\ndtype\n(Vu2\nI00\nI01\ntR(I3\nV<\nNNNI-1\nI-1\nI0\ntb";
-        let (shape, len) = (py::sizes(shape), char::from(data.len() as u8));
+        let shape = py::sizes(shape);
+        let len = char::from(data.len() as u8);
         format!("cnumpy.core.multiarray\n_reconstruct\n)R(I1\n{shape}{dtype}I00\nC{len}{data}tb")
     };
     let entries: Vec<_> =
@@ -74,7 +75,8 @@ fn data_file(arrays: &[(&str, &[usize], &str)]) -> String {
 fn early() -> Outcome<Folder> {
     let object =
         |class, fields: &[_]| py::object("paddle.distributed.checkpoint.metadata", class, fields);
-    let (mut pieces, mut places) = (String::new(), String::new());
+    let mut pieces = String::new();
+    let mut places = String::new();
     for (rank, columns) in [(0, 1), (1, 2)] {
         let offset = ("global_offset", py::sizes(&[0, rank]));
         pieces += &object(

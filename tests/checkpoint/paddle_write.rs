@@ -132,7 +132,8 @@ fn refuses_what_paddle_cannot_hold() -> Outcome {
         (Dtype::F8_E8M0, &[2], "e8m0, a type that Paddle cannot load"),
         (Dtype::F32, &[1; 7], "7 axes"),
     ] {
-        let ((source, _folder), target) = (source(&[("w", dtype, shape)])?, Folder::new()?);
+        let (source, _folder) = source(&[("w", dtype, shape)])?;
+        let target = Folder::new()?;
         expect_error(
             convert(&source, target.path(), &options()),
             ErrorKind::Argument,
@@ -144,7 +145,8 @@ fn refuses_what_paddle_cannot_hold() -> Outcome {
 }
 
 fn replaces_an_older_checkpoint() -> Outcome {
-    let (source, folder) = (Checkpoint::open(golden(PADDLE_FLAT)?)?, Folder::copy_of(PADDLE)?);
+    let source = Checkpoint::open(golden(PADDLE_FLAT)?)?;
+    let folder = Folder::copy_of(PADDLE)?;
     let others = ["00_0.distcp", "2025_12.safetensors", "best.metadata"];
     others.iter().try_for_each(|name| folder.write(name, "not ours"))?;
     convert(&source, folder.path(), &options().force())?;

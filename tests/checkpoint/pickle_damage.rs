@@ -58,7 +58,8 @@ fn any_file_that_is_missing_is_named() -> Outcome {
 fn swapped_files_are_noticed() -> Outcome {
     for (golden, _, [a, b]) in INDEXED {
         let folder = Folder::copy_of(golden)?;
-        let (first, second) = (folder.read(a)?, folder.read(b)?);
+        let first = folder.read(a)?;
+        let second = folder.read(b)?;
         folder.write(a, second)?;
         folder.write(b, first)?;
         folder.is_damaged(&[a])?;
@@ -79,7 +80,9 @@ fn an_index_cannot_name_a_file_outside_its_folder() -> Outcome {
 
 /// Changes a few of a file's first `within` bytes at a time. What still opens is read.
 fn mutate(golden: &str, name: &str, within: usize) -> Outcome {
-    let (folder, mut rng, mut refused) = (Folder::copy_of(golden)?, Rng::with_seed(7), 0);
+    let folder = Folder::copy_of(golden)?;
+    let mut rng = Rng::with_seed(7);
+    let mut refused = 0;
     let original = folder.read(name)?;
     for _ in 0..cases(150) {
         let mut bytes = original.clone();

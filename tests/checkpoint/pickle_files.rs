@@ -73,7 +73,8 @@ impl Folder {
 
     /// Replaces the first `old` in a file.
     pub fn edit(&self, name: &str, old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> Outcome {
-        let (mut bytes, old) = (self.read(name)?, old.as_ref());
+        let mut bytes = self.read(name)?;
+        let old = old.as_ref();
         let at =
             bytes.windows(old.len()).position(|found| found == old).context("no such bytes")?;
         bytes.splice(at..at + old.len(), new.as_ref().iter().copied());

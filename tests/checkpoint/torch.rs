@@ -30,7 +30,9 @@ const STORAGE: &[u8] = b"abcdefghijkl";
 /// The pickle of a u8 view of [`STORAGE`], with `more` arguments after the usual ones.
 fn view(offset: usize, shape: &[usize], strides: &[usize], more: &str) -> String {
     let storage = "(Vstorage\nctorch\nByteStorage\nV0\nVcpu\nI12\ntQ";
-    let (offset, shape, strides) = (py::int(offset), py::sizes(shape), py::sizes(strides));
+    let offset = py::int(offset);
+    let shape = py::sizes(shape);
+    let strides = py::sizes(strides);
     format!("ctorch._utils\n_rebuild_tensor_v2\n({storage}{offset}{shape}{strides}I00\n}}{more}tR.")
 }
 
@@ -202,8 +204,8 @@ fn a_lost_last_shard_shows_where_tensors_disagree() -> Outcome {
     folder.remove(&shard(3))?;
     folder.is_damaged(&["a file is missing"])?;
 
-    let (stack, one) =
-        (("layers.0.mlp.experts.w1", &[2, 3, 4][..]), ("layers.0.mlp.experts.0.w1", &[3, 4][..]));
+    let stack = ("layers.0.mlp.experts.w1", &[2, 3, 4][..]);
+    let one = ("layers.0.mlp.experts.0.w1", &[3, 4][..]);
     let state = ("optimizer.layers.0.mlp.experts.w1.exp_avg", stack.1);
     let down = ("layers.0.mlp.experts.down_proj", &[2, 4, 3][..]);
     let cases: [(Shapes, &str, &str); _] = [

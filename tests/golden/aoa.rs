@@ -77,7 +77,8 @@ fn dtype(name: &str) -> Outcome<DType> {
 }
 
 fn read(path: &Path) -> Outcome<Model> {
-    let (bytes, mut model) = (std::fs::read(path)?, Model::new());
+    let bytes = std::fs::read(path)?;
+    let mut model = Model::new();
     for (key, view) in SafeTensors::deserialize(&bytes)?.tensors() {
         let dtype = dtype(&view.dtype().to_string())?;
         model.insert(key, Tensor::from_bytes(dtype, view.shape(), view.data()));

@@ -47,7 +47,8 @@ fn expected(folder: &Path) -> Outcome<BTreeMap<String, Tensor>> {
     let bytes = fs::read(folder.join("expected.safetensors"))?;
     let mut tensors = BTreeMap::new();
     for (key, view) in SafeTensors::deserialize(&bytes)?.tensors() {
-        let (shape, bytes) = (view.shape().to_vec(), view.data().to_vec());
+        let shape = view.shape().to_vec();
+        let bytes = view.data().to_vec();
         tensors.insert(key, Tensor { dtype: dtype(view.dtype())?, shape, bytes });
     }
     ensure!(!tensors.is_empty(), "no tensor is expected");
@@ -94,7 +95,8 @@ const PREFIXES: [(&str, Format); 4] = [
 ];
 
 fn whole(folder: &Path) -> Outcome {
-    let (checkpoint, expected) = (Checkpoint::open(folder.join("ckpt"))?, expected(folder)?);
+    let checkpoint = Checkpoint::open(folder.join("ckpt"))?;
+    let expected = expected(folder)?;
     let name = folder.file_name().context("a folder has a name")?.to_string_lossy();
     if let Some(&(_, format)) = PREFIXES.iter().find(|(prefix, _)| name.starts_with(prefix)) {
         assert_eq!(checkpoint.format(), format);
@@ -129,8 +131,10 @@ fn piece(shape: &[usize], turn: usize, rank: usize) -> Outcome<Piece> {
     if axis == shape.len() {
         return Ok(Piece::whole(shape)?.flattened(part(shape.iter().product()))?);
     }
-    let (mut offset, mut own) = (vec![0; shape.len()], shape.to_vec());
-    (offset[axis], own[axis]) = (part(shape[axis]).start, part(shape[axis]).len());
+    let mut offset = vec![0; shape.len()];
+    let mut own = shape.to_vec();
+    offset[axis] = part(shape[axis]).start;
+    own[axis] = part(shape[axis]).len();
     Ok(Piece::new(shape, offset, own)?)
 }
 

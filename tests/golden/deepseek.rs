@@ -28,30 +28,37 @@ fn run_rank(
     comm: &mut dyn Communicator,
     configure: fn(LayerConfig) -> LayerConfig,
 ) -> Outcome<Found> {
-    let (file, rank, ranks) = (Tensors::read(&own_file(FILE)?)?, comm.rank(), comm.ranks());
+    let file = Tensors::read(&own_file(FILE)?)?;
+    let rank = comm.rank();
+    let ranks = comm.ranks();
     let part = |name: &str, index: usize, parts: usize| -> Outcome<Matrix<f32>> {
         let whole = file.get(name)?;
         let rows = whole.rows() / parts;
         let values = whole.slice(index * rows..(index + 1) * rows).floats().concat();
         Ok(Matrix::from_slice(ctx, &values, [rows, whole.cols])?)
     };
-    let (own, whole) = (|name| part(name, rank, ranks), |name| part(name, 0, 1));
-    let (x, dout, gate, bias) =
-        (own("input")?, own("grad_output")?, whole("router")?, whole("bias")?);
+    let own = |name| part(name, rank, ranks);
+    let whole = |name| part(name, 0, 1);
+    let x = own("input")?;
+    let dout = own("grad_output")?;
+    let gate = whole("router")?;
+    let bias = whole("bias")?;
     let weights = [own("gate_up")?, own("down")?, whole("shared_gate_up")?, whole("shared_down")?];
     let routed = SwigluExperts::new(&weights[0], &weights[1])?;
     let shared = SwigluExperts::new(&weights[2], &weights[3])?;
     let options = (RouterOptions::new(Score::Sigmoid).bias(&bias).normalized())
         .groups(file.parameter("n_group")?, file.parameter("topk_group")?, 2)
         .scale(file.parameter("routed_scaling_factor")?);
-    let (router, topk) = (Router::new(&gate, options), file.parameter("num_experts_per_tok")?);
+    let router = Router::new(&gate, options);
+    let topk = file.parameter("num_experts_per_tok")?;
     let config = LayerConfig::new(x.cols(), topk, ExpertMap::blocks(gate.rows(), ranks)?);
     let layer = MoeLayer::new(ctx, comm, configure(config))?;
 
     let like = |matrix: &Matrix<f32>| Matrix::<f32>::zeros(ctx, matrix.shape());
     let mut joined = [like(&x)?, like(&x)?, like(&weights[0])?, like(&weights[1])?];
     let mut summed = [like(&gate)?, like(&weights[2])?, like(&weights[3])?];
-    let ([y, dx, dgate_up, ddown], [dgate, dshared_up, dshared_down]) = (&mut joined, &mut summed);
+    let [y, dx, dgate_up, ddown] = &mut joined;
+    let [dgate, dshared_up, dshared_down] = &mut summed;
     let saved = layer.forward(ctx, comm, &router, &routed, &x, &mut *y)?;
     let saved_shared = layer.add_shared(ctx, &shared, &x, y)?;
     let mut grads = ExpertGrads::new(dgate_up, ddown)?;

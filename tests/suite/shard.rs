@@ -25,7 +25,8 @@ fn runs_are_the_elements_of_the_piece() -> Outcome {
         if rng.bool() {
             let start = rng.usize(..=wanted.len());
             let range = start..rng.usize(start..=wanted.len());
-            (wanted, piece) = (wanted[range.clone()].to_vec(), piece.flattened(range)?);
+            wanted = wanted[range.clone()].to_vec();
+            piece = piece.flattened(range)?;
         }
         let runs: Vec<_> = piece.runs().collect();
         assert_eq!(runs.iter().cloned().flatten().collect::<Vec<_>>(), wanted, "{piece:?}");
@@ -70,7 +71,8 @@ fn data_has_the_shape_of_its_piece(ctx: &Context) -> Outcome {
     let flat = piece.flattened(5..11)?;
     expect_error(describe(&flat, [8, 6]), ErrorKind::Argument, &["[6]", "[8, 6]"])?;
 
-    let (mut matrix, values) = (Matrix::<i64>::zeros(ctx, [6, 1])?, [1i64, 2, 3, 4, 5, 6]);
+    let mut matrix = Matrix::<i64>::zeros(ctx, [6, 1])?;
+    let values = [1i64, 2, 3, 4, 5, 6];
     let mut weight = ShardedWeight::new_mut("step", flat.clone(), &mut matrix)?;
     assert_eq!((weight.key(), weight.piece()), ("step", &flat));
     ctx.copy(View::new(&values, [6, 1])?.erase(), weight.data_mut())?;

@@ -59,13 +59,13 @@ pub struct Convert {
     /// The format to write
     #[arg(long, value_enum, default_value_t = To::Native)]
     pub to: To,
-    /// Deal the experts out to N ranks, and keep the other tensors whole
+    /// Assign the experts to N ranks, and keep the other tensors whole
     #[arg(long, value_name = "N", conflicts_with = "layout")]
     pub ep: Option<usize>,
     /// Cut the tensors as this file says
     #[arg(long, value_name = "FILE.toml")]
     pub layout: Option<PathBuf>,
-    /// Restate the tensors by an AOA program: a file, or deepseek-v3, qwen-moe, mixtral, gpt-oss or granite
+    /// Transform the tensors by an AOA program: a file, or deepseek-v3, qwen-moe, mixtral, gpt-oss or granite
     #[arg(long, value_name = "FILE|NAME")]
     pub rules: Option<PathBuf>,
     /// Run the rules backwards

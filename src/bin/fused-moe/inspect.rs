@@ -19,10 +19,10 @@ pub fn total_bytes<'a>(tensors: impl Iterator<Item = TensorInfo<'a>>) -> u64 {
 }
 
 pub fn headline(checkpoint: &Checkpoint) -> String {
-    let (tensors, files) =
-        (count(checkpoint.tensors().len(), "tensor"), count(checkpoint.files().count(), "file"));
-    let (path, bytes) =
-        (shown(&checkpoint.path().to_string_lossy()), size(total_bytes(checkpoint.tensors())));
+    let tensors = count(checkpoint.tensors().len(), "tensor");
+    let files = count(checkpoint.files().count(), "file");
+    let path = shown(&checkpoint.path().to_string_lossy());
+    let bytes = size(total_bytes(checkpoint.tensors()));
     format!("{path}: {} format, {tensors}, {bytes}, {files}", checkpoint.format())
 }
 
@@ -47,7 +47,8 @@ fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
 }
 
 fn tensors(checkpoint: &Checkpoint, all: bool) -> Vec<String> {
-    let (mut groups, mut known) = (Vec::<Vec<TensorInfo<'_>>>::new(), HashMap::new());
+    let mut groups = Vec::<Vec<TensorInfo<'_>>>::new();
+    let mut known = HashMap::new();
     let summed = !all && checkpoint.tensors().len() > LISTED_TENSORS;
     for tensor in checkpoint.tensors() {
         let words: Vec<_> = tensor
@@ -62,13 +63,15 @@ fn tensors(checkpoint: &Checkpoint, all: bool) -> Vec<String> {
     }
     let mut rows = vec![row(["tensor", "type", "shape", "size", "held by"])];
     for group in groups {
-        let (first, bytes) = (group[0], size(total_bytes(group.iter().copied())));
+        let first = group[0];
+        let bytes = size(total_bytes(group.iter().copied()));
         let blocks = match (first.block(), checkpoint.quantization(first.key())) {
             (Some([rows, cols]), _) => format!(" in {rows}x{cols}"),
             (None, Some(weight)) => format!(": {weight}"),
             (None, None) => String::new(),
         };
-        let (dtype, shape) = (format!("{}{blocks}", first.dtype()), format!("{:?}", first.shape()));
+        let dtype = format!("{}{blocks}", first.dtype());
+        let shape = format!("{:?}", first.shape());
         rows.push(vec![shown(&pattern(&group)), dtype, shape, bytes, holders(&group)]);
     }
     table(&rows, &[3])
@@ -98,7 +101,8 @@ fn holders(group: &[TensorInfo<'_>]) -> String {
         () if ranks.contains([',', '-']) => format!(", ranks {ranks}"),
         () => format!(", rank {ranks}"),
     };
-    let (shape, pieces) = (group[0].shape(), &all[0]);
+    let shape = group[0].shape();
+    let pieces = &all[0];
     let is_cut =
         |&axis: &usize| all.iter().flatten().any(|info| info.piece.shape()[axis] != shape[axis]);
     let alike = |other: &Vec<PieceInfo<'_>>| {
@@ -111,10 +115,8 @@ fn holders(group: &[TensorInfo<'_>]) -> String {
         [] => format!("whole{on}"),
         [axis] if all.iter().all(alike) => {
             let part = |PieceInfo { piece, rank, .. }: &PieceInfo<'_>| {
-                let (start, rank) = (
-                    piece.offset()[axis],
-                    rank.map_or(String::new(), |rank| format!(" on {rank}")),
-                );
+                let start = piece.offset()[axis];
+                let rank = rank.map_or(String::new(), |rank| format!(" on {rank}"));
                 format!("{start}:{}{rank}", start + piece.shape()[axis])
             };
             format!("axis {axis}: {}", shortened(pieces.iter().map(part).collect(), 4).join(", "))

@@ -14,7 +14,9 @@ pub fn describe(checkpoint: &Checkpoint) -> String {
     let piece = |PieceInfo { piece, file, rank, .. }: PieceInfo<'_>| json!({"offset": piece.offset(), "shape": piece.shape(), "file": name(file), "rank": rank});
     let tensor = |tensor: TensorInfo<'_>| {
         let pieces: Json = tensor.pieces().into_iter().map(piece).collect();
-        let (dtype, shape, bytes) = (tensor.dtype().name(), tensor.shape(), tensor.bytes());
+        let dtype = tensor.dtype().name();
+        let shape = tensor.shape();
+        let bytes = tensor.bytes();
         let quantization = checkpoint.quantization(tensor.key());
         json!({"dtype": dtype, "shape": shape, "bytes": bytes, "block": tensor.block(), "quantization": quantization, "pieces": pieces})
     };

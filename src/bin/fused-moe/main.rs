@@ -67,7 +67,8 @@ fn main() -> ExitCode {
 
 fn run(command: Command, bar: &ProgressBar, interrupt: &Interrupt) -> Result<Outcome> {
     let open = |path: &Path| {
-        let (mut checkpoint, bar) = (Checkpoint::open(path)?, bar.clone());
+        let mut checkpoint = Checkpoint::open(path)?;
+        let bar = bar.clone();
         checkpoint.on_progress(move |done, total| {
             bar.set_length(total);
             bar.set_position(done);
@@ -103,7 +104,8 @@ fn notes(notes: &[impl std::fmt::Display]) -> impl Iterator<Item = String> {
 }
 
 fn verify(checkpoint: &Checkpoint) -> Outcome {
-    let (faults, mut lines) = (checkpoint.verify(), Vec::from_iter(notes(checkpoint.notes())));
+    let faults = checkpoint.verify();
+    let mut lines = Vec::from_iter(notes(checkpoint.notes()));
     let verdict = match (faults.len(), checkpoint.has_checksums()) {
         (0, true) => "Sound: every tensor is whole, and every checksum is right.".to_owned(),
         (0, false) => {
@@ -117,8 +119,8 @@ fn verify(checkpoint: &Checkpoint) -> Outcome {
 
 fn diff(a: &Checkpoint, b: &Checkpoint, tensors_only: bool) -> Result<Outcome> {
     let found = if tensors_only { a.diff_tensors(b) } else { a.diff(b) }?;
-    let (differences, mut lines) =
-        (found.differences(), Vec::from_iter(notes(a.notes()).chain(notes(b.notes()))));
+    let differences = found.differences();
+    let mut lines = Vec::from_iter(notes(a.notes()).chain(notes(b.notes())));
     lines.extend(notes(found.notes()));
     lines.extend(differences.iter().map(ToString::to_string));
     lines.push(match differences.len() {
@@ -194,7 +196,8 @@ fn run_convert(source: &Checkpoint, args: &Convert, options: &ConvertOptions) ->
     let report = convert(source, &args.dst, options)?;
     let mut lines: Vec<_> = report.origins().iter().map(ToString::to_string).collect();
     lines.extend(notes(report.notes()));
-    let (tensors, bytes) = (count(report.tensors(), "tensor"), report.bytes());
+    let tensors = count(report.tensors(), "tensor");
+    let bytes = report.bytes();
     let [from, to] = [source.path(), &args.dst].map(|path| shown(&path.to_string_lossy()));
     let verb = if args.dry_run { "Would write" } else { "Wrote" };
     lines.push(format!("{verb} {tensors}, {} ({bytes} bytes), from {from} to {to}.", size(bytes)));

@@ -1,7 +1,7 @@
 //! What a statement does, as its attributes say.
 
 use super::fault::{Checked, Fault, Span, fault, require};
-use super::fused::{Heads, Layout};
+use super::fused::{FusedLayout, Heads};
 use super::rearrange::Rearrangement;
 use crate::DType;
 use crate::shard::rect::Dims;
@@ -13,7 +13,7 @@ pub(super) const KEYWORDS: [&str; 7] =
 const ADDED: [&str; 4] = ["reshape", "rearrange", "stack", "unstack"];
 
 #[derive(Clone, Copy)]
-pub(super) enum Setting<'a> {
+pub(super) enum AttributeValue<'a> {
     Flag,
     Number(usize),
     Text(&'a str),
@@ -21,13 +21,14 @@ pub(super) enum Setting<'a> {
 
 pub(super) struct Attribute<'a> {
     pub name: &'a str,
-    pub setting: Setting<'a>,
+    pub setting: AttributeValue<'a>,
     pub span: Span,
 }
 
 impl Attribute<'_> {
     pub fn check_name(&self, earlier: &[Attribute<'_>]) -> Checked<()> {
-        let (name, known) = (self.name, [&FLAGS[..], &KEYWORDS, &ADDED].concat());
+        let name = self.name;
+        let known = [&FLAGS[..], &KEYWORDS, &ADDED].concat();
         require!(
             known.contains(&name),
             Attribute,
@@ -66,7 +67,7 @@ pub(super) enum Action {
         join: Option<usize>,
     },
     Fused {
-        layout: Layout,
+        layout: FusedLayout,
         axis: usize,
     },
 }
@@ -78,7 +79,7 @@ impl<'a> Unused<'a> {
     fn take<T>(
         &mut self,
         name: &str,
-        read: impl FnOnce(Setting<'a>) -> Checked<T>,
+        read: impl FnOnce(AttributeValue<'a>) -> Checked<T>,
     ) -> Checked<Option<T>> {
         let found = self.0.iter().position(|a| a.name == name).map(|at| self.0.remove(at));
         found.map(|found| read(found.setting).map_err(|fault| fault.at(&found.span))).transpose()
@@ -90,14 +91,14 @@ impl<'a> Unused<'a> {
 
     fn number(&mut self, name: &str) -> Checked<Option<usize>> {
         self.take(name, |setting| match setting {
-            Setting::Number(number) => Ok(number),
+            AttributeValue::Number(number) => Ok(number),
             _ => Err(fault!(Attribute, "`{name}` takes a number, without quotes")),
         })
     }
 
     fn text<T>(&mut self, name: &str, read: fn(&str) -> Checked<T>) -> Checked<Option<T>> {
         self.take(name, |setting| match setting {
-            Setting::Text(text) => read(text),
+            AttributeValue::Text(text) => read(text),
             _ => Err(fault!(Attribute, "`{name}` takes a string in quotes")),
         })
     }
@@ -109,13 +110,13 @@ impl<'a> Unused<'a> {
         }
     }
 
-    fn layout(&mut self) -> Checked<Option<Layout>> {
+    fn layout(&mut self) -> Checked<Option<FusedLayout>> {
         Ok(if self.flag("fused_qkv") {
-            Some(Layout::QkvByGroup(self.heads()?))
+            Some(FusedLayout::QkvByGroup(self.heads()?))
         } else if self.flag("fused_qkv_old") {
-            Some(Layout::QkvByRank(self.heads()?))
+            Some(FusedLayout::QkvByRank(self.heads()?))
         } else {
-            self.flag("fused_ffn").then_some(Layout::Ffn)
+            self.flag("fused_ffn").then_some(FusedLayout::Ffn)
         })
     }
 
@@ -184,10 +185,9 @@ impl Action {
         })
     }
 
-    /// Takes the numbers of inputs and outputs.
-    pub fn check_counts(&self, counts @ [inputs, outputs]: [usize; 2]) -> Checked<()> {
+    pub fn check_counts(&self, inputs: usize, outputs: usize) -> Checked<()> {
         require!(
-            counts.contains(&1),
+            inputs == 1 || outputs == 1,
             Syntax,
             "one side must be a single tensor, but the sides have {inputs} and {outputs}"
         );

@@ -1,22 +1,22 @@
 //! From the values of a run to expressions, for the parameters or for one kind of optimizer entry.
 
 use super::fault::{Checked, fault, require};
-use super::graph::{Id, Op};
+use super::graph::{Op, ValueId};
 use super::limits::Budget;
 use super::origins::origins;
-use super::parameters::{ITSELF, Slot};
+use super::parameters::{ITSELF, StateKindId};
 use super::run::Run;
 use crate::checkpoint::expr::Expr;
 
-/// One slot of a value.
+/// One state kind of a value.
 #[derive(Clone)]
 pub(super) enum Built {
     Whole(Expr),
     /// A counter whose suppliers each have one. The first counts.
     Disputed(Vec<Expr>),
-    /// A parameter of the source lacks the slot. `partly` says that another has it.
+    /// A parameter of the source lacks the state kind. `partly` says that another has it.
     Lacking {
-        parameter: Id,
+        parameter: ValueId,
         partly: bool,
     },
 }
@@ -27,47 +27,47 @@ impl Built {
     }
 }
 
-pub(super) struct Builder<'a> {
+pub(super) struct ExprBuilder<'a> {
     run: &'a Run<'a>,
     allow_overflow: bool,
     /// The origins of the values whose counters have been built.
-    suppliers: Vec<Option<Vec<Id>>>,
+    suppliers: Vec<Option<Vec<ValueId>>>,
     budget: Budget,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> ExprBuilder<'a> {
     pub fn new(run: &'a Run<'a>, allow_overflow: bool) -> Self {
         let suppliers = vec![None; run.graph.values.len()];
         Self { run, allow_overflow, suppliers, budget: Budget::origins() }
     }
 
-    /// One slot of each of the `wanted` values.
-    pub fn build(&mut self, slot: Slot, wanted: &[Id]) -> Checked<Vec<Built>> {
-        match self.run.tensors.slots[slot].spelling.is_counter() {
-            true => wanted.iter().map(|&id| self.counter(slot, id)).collect(),
-            false => self.moved(slot, wanted),
+    /// One state kind of each of the `wanted` values.
+    pub fn build(&mut self, kind: StateKindId, wanted: &[ValueId]) -> Checked<Vec<Built>> {
+        match self.run.tensors.kinds[kind].affixes.is_counter() {
+            true => wanted.iter().map(|&id| self.counter(kind, id)).collect(),
+            false => self.moved(kind, wanted),
         }
     }
 
-    fn stored(&self, parameter: Id, slot: Slot) -> Option<Expr> {
-        self.run.tensors.source.get(parameter, slot).map(|tensor| tensor.expr.clone())
+    fn stored(&self, parameter: ValueId, kind: StateKindId) -> Option<Expr> {
+        self.run.tensors.source.get(parameter, kind).map(|tensor| tensor.expr.clone())
     }
 
-    fn counter(&mut self, slot: Slot, id: Id) -> Checked<Built> {
+    fn counter(&mut self, kind: StateKindId, id: ValueId) -> Checked<Built> {
         if self.suppliers[id].is_none() {
             self.suppliers[id] = Some(origins(&self.run.graph, id, &self.budget)?);
         }
         let suppliers = self.suppliers[id].as_deref().unwrap_or_default();
         self.budget.spend(suppliers.len())?;
-        let mut found = Vec::from_iter(suppliers.iter().filter_map(|&id| self.stored(id, slot)));
-        Ok(match self.stored(suppliers[0], slot) {
+        let mut found = Vec::from_iter(suppliers.iter().filter_map(|&id| self.stored(id, kind)));
+        Ok(match self.stored(suppliers[0], kind) {
             None => Built::Lacking { parameter: suppliers[0], partly: !found.is_empty() },
             Some(_) if found.len() > 1 => Built::Disputed(found),
             Some(_) => Built::Whole(found.remove(0)),
         })
     }
 
-    fn moved(&self, slot: Slot, wanted: &[Id]) -> Checked<Vec<Built>> {
+    fn moved(&self, kind: StateKindId, wanted: &[ValueId]) -> Checked<Vec<Built>> {
         let values = &self.run.graph.values;
         let mut needed = vec![false; values.len()];
         wanted.iter().for_each(|&id| needed[id] = true);
@@ -87,11 +87,11 @@ impl<'a> Builder<'a> {
             };
             let result = match value.op {
                 _ if !needed[id] => absent,
-                Op::Source => self.stored(id, slot).map_or(absent, Built::Whole),
+                Op::Source => self.stored(id, kind).map_or(absent, Built::Whole),
                 _ => match inputs().map(expr).collect() {
                     Ok(inputs) => {
                         let blame = |fault| self.run.steps[value.step].blame(fault);
-                        Built::Whole(self.apply(id, slot, inputs).map_err(blame)?)
+                        Built::Whole(self.apply(id, kind, inputs).map_err(blame)?)
                     }
                     Err(parameter) => {
                         Built::Lacking { parameter, partly: !inputs().all(Built::is_absent) }
@@ -104,19 +104,21 @@ impl<'a> Builder<'a> {
     }
 
     /// The run has checked the parameters. Their entries may still be unlike them, or each other.
-    fn apply(&self, id: Id, slot: Slot, inputs: Vec<Expr>) -> Checked<Expr> {
-        let (graph, first) = (&self.run.graph, &inputs[0]);
-        let kind = || self.run.tensors.slots[slot].key("");
+    fn apply(&self, id: ValueId, kind: StateKindId, inputs: Vec<Expr>) -> Checked<Expr> {
+        let graph = &self.run.graph;
+        let first = &inputs[0];
+        let example_key = || self.run.tensors.kinds[kind].key("");
         for (&input, expr) in graph.values[id].inputs.iter().zip(&inputs) {
-            let (found, shape) = (&expr.shape[..], graph.shape(input));
+            let found = &expr.shape[..];
+            let shape = graph.shape(input);
             require!(
                 found == shape,
                 Shape,
                 "a {} entry is {found:?}, and its parameter {shape:?}",
-                kind()
+                example_key()
             );
             let (a, b) = (first.dtype, expr.dtype);
-            require!(a == b, Dtype, "{} entries of {a} and {b} cannot be joined", kind());
+            require!(a == b, Dtype, "{} entries of {a} and {b} cannot be joined", example_key());
         }
         let shape = graph.shape(id);
         let result = match graph.values[id].op {
@@ -124,10 +126,10 @@ impl<'a> Builder<'a> {
             Op::Concat { axis, .. } => Expr::concat(inputs, axis),
             Op::Permute(ref order) => first.permute(order),
             Op::Reshape => first.reshape(shape),
-            Op::Cast(dtype) if slot == ITSELF && self.allow_overflow => {
+            Op::Cast(dtype) if kind == ITSELF && self.allow_overflow => {
                 first.cast_allowing_overflow(dtype)
             }
-            Op::Cast(dtype) if slot == ITSELF => first.cast(dtype),
+            Op::Cast(dtype) if kind == ITSELF => first.cast(dtype),
             // A value without a shape always lacks an input, so it does not come here.
             Op::Cast(_) | Op::Source | Op::Unknown => Ok(first.clone()),
         };

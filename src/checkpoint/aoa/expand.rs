@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use super::action::Action;
-use super::degrees::Side;
 use super::fault::{Checked, Fault, Span, abridged, fault, require};
-use super::named::{refuse_entry_if, refuse_reserved};
-use super::parameters::Tensors;
+use super::parameters::ProgramTensors;
 use super::parse::{Operand, Statement, nothing_is_read};
 use super::pattern::{Digits, EXPERT, LAYER, OFFSET, Pattern, STAR, Work, by_number};
+use super::reserved::{refuse_entry_if, refuse_reserved};
+use super::tensors::Side;
 use crate::shard::names::{MASTER, is_generated};
 
-pub(super) struct Name<'s> {
+pub(super) struct ExpandedName<'s> {
     /// It still has its star if the length of an unstacked axis says what that stands for.
     pub text: String,
     pub operand: &'s Operand,
@@ -20,13 +20,13 @@ pub(super) struct Name<'s> {
 /// A statement with one combination of ids.
 pub(super) struct Step<'s> {
     pub statement: &'s Statement,
-    pub inputs: Vec<Name<'s>>,
-    pub outputs: Vec<Name<'s>>,
+    pub inputs: Vec<ExpandedName<'s>>,
+    pub outputs: Vec<ExpandedName<'s>>,
 }
 
 impl Step<'_> {
     pub fn blame(&self, fault: Fault) -> Fault {
-        let show = |name: &Name| {
+        let show = |name: &ExpandedName| {
             format!("{}{}", name.text, if name.operand.transposed { "^T" } else { "" })
         };
         let [inputs, outputs] = [&self.inputs, &self.outputs].map(|side| abridged(side, show));
@@ -60,7 +60,7 @@ pub(super) struct Expansion<'s> {
 }
 
 impl<'s> Expansion<'s> {
-    pub fn new(statements: &'s [Statement], tensors: &Tensors<'_>) -> Checked<Self> {
+    pub fn new(statements: &'s [Statement], tensors: &ProgramTensors<'_>) -> Checked<Self> {
         let mut this = Self { steps: Vec::new(), skipped: Vec::new(), work: Work::new() };
         for statement in statements {
             this.add(statement, tensors).map_err(|fault| fault.at(&statement.span))?;
@@ -69,7 +69,7 @@ impl<'s> Expansion<'s> {
     }
 
     /// Whether the source has the results of a skipped statement.
-    pub fn fits_the_other_way(&self, tensors: &Tensors<'_>) -> Checked<bool> {
+    pub fn fits_the_other_way(&self, tensors: &ProgramTensors<'_>) -> Checked<bool> {
         for result in self.skipped.iter().filter_map(|skip| anchor(&skip.statement.right)) {
             let found =
                 Pattern::new(&result.member(0)).search(&tensors.source.names, &self.work)?;
@@ -103,7 +103,7 @@ impl<'s> Expansion<'s> {
         Ok(())
     }
 
-    fn add(&mut self, statement: &'s Statement, tensors: &Tensors<'_>) -> Checked<()> {
+    fn add(&mut self, statement: &'s Statement, tensors: &ProgramTensors<'_>) -> Checked<()> {
         let Statement { left, right, action, reversed, .. } = statement;
         let source = &tensors.source.names[..];
         let destination = tensors.destination.as_ref().map(|declared| &declared.names[..]);
@@ -138,8 +138,9 @@ impl<'s> Expansion<'s> {
                 inputs: inputs.expand(left, ids)?,
                 outputs: outputs.expand(right, [&shifted, ids[LAYER], ids[EXPERT], ""])?,
             };
-            let counts = [step.inputs.len(), step.outputs.len()];
-            action.check_counts(counts).map_err(|fault| step.blame(fault))?;
+            action
+                .check_counts(step.inputs.len(), step.outputs.len())
+                .map_err(|fault| step.blame(fault))?;
             self.steps.push(step);
         }
         Ok(())
@@ -203,7 +204,11 @@ impl<'a> Stars<'a> {
         Self { side, stored, numbered, kept: false, found: HashMap::new(), work }
     }
 
-    fn expand<'s>(&mut self, side: &'s [Operand], ids: Digits<'_>) -> Checked<Vec<Name<'s>>> {
+    fn expand<'s>(
+        &mut self,
+        side: &'s [Operand],
+        ids: Digits<'_>,
+    ) -> Checked<Vec<ExpandedName<'s>>> {
         let mut names = Vec::with_capacity(side.len());
         for operand in side {
             self.add(operand, ids, &mut names).map_err(|fault| fault.at(&operand.span))?;
@@ -215,7 +220,7 @@ impl<'a> Stars<'a> {
         &mut self,
         operand: &'s Operand,
         ids: Digits<'_>,
-        names: &mut Vec<Name<'s>>,
+        names: &mut Vec<ExpandedName<'s>>,
     ) -> Checked<()> {
         let work = self.work;
         work.names.spend_on(operand.count(), &Pattern::new(&operand.name).fill(ids))?;
@@ -223,7 +228,7 @@ impl<'a> Stars<'a> {
             let pattern = Pattern::new(&member);
             let mut push = |text: String| {
                 refuse_reserved(&text)?;
-                names.push(Name { text, operand });
+                names.push(ExpandedName { text, operand });
                 Ok(())
             };
             if self.kept || !operand.has_star() {

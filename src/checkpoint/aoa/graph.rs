@@ -3,16 +3,14 @@
 
 use smallvec::SmallVec;
 
-use super::Source;
 use super::fault::{Checked, fault, require};
 use super::limits::{Budget, PIECES};
-use super::parameters::{ITSELF, Parameters};
 use crate::DType;
-use crate::checkpoint::expr::is_castable;
+use crate::checkpoint::dtypes::is_castable;
 use crate::shard::rect::{Dims, checked_bytes};
 
 /// A place in the graph. The source's parameters come first, in their order.
-pub(super) type Id = usize;
+pub(super) type ValueId = usize;
 
 pub(super) enum Op {
     Source,
@@ -32,9 +30,9 @@ pub(super) enum Op {
     Unknown,
 }
 
-pub(super) struct Value {
+pub(super) struct GraphValue {
     pub op: Op,
-    pub inputs: SmallVec<[Id; 2]>,
+    pub inputs: SmallVec<[ValueId; 2]>,
     /// `None` if the source has only the beta powers of a parameter that it is made of.
     pub shape: Option<Dims>,
     /// `None` if the source has only optimizer entries of all that it is made of.
@@ -46,7 +44,7 @@ pub(super) struct Value {
 }
 
 pub(super) struct Graph {
-    pub values: Vec<Value>,
+    pub values: Vec<GraphValue>,
     /// The step that is running.
     pub step: usize,
     budget: Budget,
@@ -61,41 +59,44 @@ pub(super) struct Link {
 }
 
 impl Graph {
-    pub fn new(source: &Parameters<'_, Source>) -> Self {
-        let value = |parameter: usize| Value {
+    /// Takes the shape and the type of each of the source's parameters, where they are known.
+    pub fn new(parameters: impl Iterator<Item = (Option<Dims>, Option<DType>)>) -> Self {
+        let value = |(shape, dtype)| GraphValue {
             op: Op::Source,
             inputs: SmallVec::new(),
-            shape: source.witnesses(parameter).next().map(|tensor| tensor.expr.shape.clone()),
-            dtype: source.get(parameter, ITSELF).map(|tensor| tensor.expr.dtype),
+            shape,
+            dtype,
             step: 0,
             pieces: 1,
         };
-        let values = (0..source.names.len()).map(value).collect();
+        let values = parameters.map(value).collect();
         Self { values, step: 0, budget: Budget::values() }
     }
 
-    pub fn has_shape(&self, id: Id) -> bool {
+    pub fn has_shape(&self, id: ValueId) -> bool {
         self.values[id].shape.is_some()
     }
 
-    pub fn shape(&self, id: Id) -> &[usize] {
+    pub fn shape(&self, id: ValueId) -> &[usize] {
         self.values[id].shape.as_deref().unwrap_or_default()
     }
 
-    pub fn len(&self, id: Id, axis: usize) -> Checked<usize> {
+    pub fn len(&self, id: ValueId, axis: usize) -> Checked<usize> {
         let shape = self.shape(id);
         shape.get(axis).copied().ok_or_else(|| fault!(Shape, "{shape:?} has no axis {axis}"))
     }
 
-    pub fn describe(&self, id: Id) -> String {
+    pub fn describe(&self, id: ValueId) -> String {
         match &self.values[id] {
-            Value { dtype: Some(dtype), shape: Some(shape), .. } => format!("{dtype} {shape:?}"),
-            Value { shape: Some(shape), .. } => format!("{shape:?}"),
+            GraphValue { dtype: Some(dtype), shape: Some(shape), .. } => {
+                format!("{dtype} {shape:?}")
+            }
+            GraphValue { shape: Some(shape), .. } => format!("{shape:?}"),
             _ => "of unknown shape".to_owned(),
         }
     }
 
-    fn push(&mut self, op: Op, inputs: &[Id], shape: Option<Dims>) -> Checked<Id> {
+    fn push(&mut self, op: Op, inputs: &[ValueId], shape: Option<Dims>) -> Checked<ValueId> {
         self.budget.spend(1)?;
         let mut dtype = inputs.iter().find_map(|&input| self.values[input].dtype);
         let mut pieces: usize = inputs.iter().map(|&input| self.values[input].pieces).sum();
@@ -111,16 +112,22 @@ impl Graph {
             checked_bytes(shape, dtype.unwrap_or(DType::U8)).map_err(|e| fault!(Limit, "{e}"))?;
         }
         let inputs = SmallVec::from_slice(inputs);
-        self.values.push(Value { op, inputs, shape, dtype, step: self.step, pieces });
+        self.values.push(GraphValue { op, inputs, shape, dtype, step: self.step, pieces });
         Ok(self.values.len() - 1)
     }
 
-    pub fn unknown(&mut self, inputs: &[Id]) -> Checked<Id> {
+    pub fn unknown(&mut self, inputs: &[ValueId]) -> Checked<ValueId> {
         self.push(Op::Unknown, inputs, None)
     }
 
     /// The range must lie on the axis.
-    pub fn slice(&mut self, id: Id, axis: usize, start: usize, len: usize) -> Checked<Id> {
+    pub fn slice(
+        &mut self,
+        id: ValueId,
+        axis: usize,
+        start: usize,
+        len: usize,
+    ) -> Checked<ValueId> {
         let mut shape = Dims::from_slice(self.shape(id));
         if shape[axis] == len {
             // Callers loop over as many slices of an empty axis as a program asks for.
@@ -130,7 +137,7 @@ impl Graph {
         self.push(Op::Slice { axis, start }, &[id], Some(shape))
     }
 
-    pub fn split(&mut self, id: Id, axis: usize, count: usize) -> Checked<Vec<Id>> {
+    pub fn split(&mut self, id: ValueId, axis: usize, count: usize) -> Checked<Vec<ValueId>> {
         let len = self.len(id, axis)?;
         require!(
             len.is_multiple_of(count),
@@ -141,14 +148,15 @@ impl Graph {
     }
 
     /// Takes at least one part.
-    pub fn concat(&mut self, parts: &[Id], axis: usize) -> Checked<Id> {
+    pub fn concat(&mut self, parts: &[ValueId], axis: usize) -> Checked<ValueId> {
         self.len(parts[0], axis)?;
         if let [only] = *parts {
             return Ok(only);
         }
         let dtype = parts.iter().find_map(|&part| self.values[part].dtype);
         let mut shape = Dims::from_slice(self.shape(parts[0]));
-        let (mut ends, mut end) = (Vec::with_capacity(parts.len()), 0usize);
+        let mut ends = Vec::with_capacity(parts.len());
+        let mut end = 0usize;
         for &part in parts {
             if let (Some(first), Some(own)) = (dtype, self.values[part].dtype) {
                 require!(first == own, Dtype, "{first} and {own} cannot be joined");
@@ -167,7 +175,7 @@ impl Graph {
     }
 
     /// Takes a permutation.
-    pub fn permute(&mut self, id: Id, order: &[usize]) -> Checked<Id> {
+    pub fn permute(&mut self, id: ValueId, order: &[usize]) -> Checked<ValueId> {
         let shape = self.shape(id);
         require!(
             shape.len() == order.len(),
@@ -181,19 +189,19 @@ impl Graph {
         self.push(Op::Permute(Dims::from_slice(order)), &[id], Some(shape))
     }
 
-    pub fn transpose(&mut self, id: Id) -> Checked<Id> {
+    pub fn transpose(&mut self, id: ValueId) -> Checked<ValueId> {
         self.permute(id, &(0..self.shape(id).len()).rev().collect::<Dims>())
     }
 
     /// The number of elements must stay.
-    pub fn reshape(&mut self, id: Id, shape: &[usize]) -> Checked<Id> {
+    pub fn reshape(&mut self, id: ValueId, shape: &[usize]) -> Checked<ValueId> {
         if self.shape(id) == shape {
             return Ok(id);
         }
         self.push(Op::Reshape, &[id], Some(Dims::from_slice(shape)))
     }
 
-    pub fn cast(&mut self, id: Id, from: Option<DType>, to: DType) -> Checked<Id> {
+    pub fn cast(&mut self, id: ValueId, from: Option<DType>, to: DType) -> Checked<ValueId> {
         let Some(dtype) = self.values[id].dtype else { return Ok(id) };
         let from = from.unwrap_or(dtype);
         require!(from == dtype, Dtype, "the cast is from {from}, but its input is {dtype}");
@@ -208,7 +216,7 @@ impl Graph {
         self.push(Op::Cast(to), &[id], self.values[id].shape.clone())
     }
 
-    pub fn stack(&mut self, members: &[Id], axis: usize) -> Checked<Id> {
+    pub fn stack(&mut self, members: &[ValueId], axis: usize) -> Checked<ValueId> {
         let mut shape = Dims::from_slice(self.shape(members[0]));
         require!(axis <= shape.len(), Shape, "a stack of {shape:?} has no axis {axis}");
         for own in members.iter().map(|&member| self.shape(member)) {
@@ -221,15 +229,16 @@ impl Graph {
     }
 
     /// The index must lie on the axis.
-    pub fn member(&mut self, stack: Id, axis: usize, index: usize) -> Checked<Id> {
+    pub fn member(&mut self, stack: ValueId, axis: usize, index: usize) -> Checked<ValueId> {
         let layer = self.slice(stack, axis, index, 1)?;
         let mut shape = Dims::from_slice(self.shape(stack));
         shape.remove(axis);
         self.reshape(layer, &shape)
     }
 
-    pub fn links(&self, id: Id) -> SmallVec<[Link; 4]> {
-        let (value, axes) = (&self.values[id], 0..self.shape(id).len());
+    pub fn links(&self, id: ValueId) -> SmallVec<[Link; 4]> {
+        let value = &self.values[id];
+        let axes = 0..self.shape(id).len();
         let link = |output, input, intact| Link { output, input, intact };
         match &value.op {
             Op::Source | Op::Unknown => SmallVec::new(),
@@ -240,7 +249,7 @@ impl Graph {
             Op::Permute(order) => axes.map(|a| link(a, order[a], true)).collect(),
             Op::Reshape => {
                 // An axis spans from the product of the lengths before it to the product with its own.
-                let span = |id: Id, axis: usize| {
+                let span = |id: ValueId, axis: usize| {
                     let lengths = self.shape(id).iter().map(|&len| len.max(1));
                     [axis, axis + 1].map(|end| lengths.clone().take(end).product::<usize>())
                 };

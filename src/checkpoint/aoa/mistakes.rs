@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use super::action::Action;
 use super::expand::Skip;
 use super::fault::{Checked, Fault, Span, fault};
-use super::graph::{Id, Op};
+use super::graph::{Op, ValueId};
 use super::parameters::ITSELF;
-use super::results::Output;
+use super::results::OutputParam;
 use super::run::Run;
-use crate::shard::layout::number;
-use crate::shard::names::MASTER;
+use crate::shard::names::{MASTER, number};
 use crate::shard::state_keys::{is_optimizers, possible_originals};
 
 /// Refuses a statement that hides a tensor which nothing has read or removed.
@@ -42,8 +41,8 @@ pub(super) fn idle_removes<'a>(run: &Run<'a>) -> Vec<(&'a Span, &'a str)> {
 }
 
 /// For each value, the parameter of the source that it is, if only renamed or cast.
-fn unmoved(run: &Run<'_>) -> Vec<Option<Id>> {
-    let mut found: Vec<Option<Id>> = Vec::with_capacity(run.graph.values.len());
+fn unmoved(run: &Run<'_>) -> Vec<Option<ValueId>> {
+    let mut found: Vec<Option<ValueId>> = Vec::with_capacity(run.graph.values.len());
     for (id, value) in run.graph.values.iter().enumerate() {
         found.push(match value.op {
             Op::Source => Some(id),
@@ -56,7 +55,8 @@ fn unmoved(run: &Run<'_>) -> Vec<Option<Id>> {
 
 /// For each parameter of the source, the first step that cuts, joins or reorders its elements.
 pub(super) fn moves(run: &Run<'_>) -> Vec<Option<usize>> {
-    let (unmoved, mut steps) = (unmoved(run), vec![None; run.tensors.source.names.len()]);
+    let unmoved = unmoved(run);
+    let mut steps = vec![None; run.tensors.source.names.len()];
     for (value, _) in run.graph.values.iter().zip(&unmoved).filter(|(_, is)| is.is_none()) {
         for parameter in value.inputs.iter().filter_map(|&input| unmoved[input]) {
             steps[parameter].get_or_insert(value.step);
@@ -69,7 +69,7 @@ pub(super) fn moves(run: &Run<'_>) -> Vec<Option<usize>> {
 /// they are stored. A mistyped output looks like that.
 pub(super) fn ignored<'s>(
     run: &Run<'s>,
-    outputs: &[Output],
+    outputs: &[OutputParam],
     moves: &[Option<usize>],
 ) -> Vec<Skip<'s>> {
     let Some(destination) = &run.tensors.destination else { return Vec::new() };
@@ -89,7 +89,8 @@ pub(super) fn ignored<'s>(
         let result = &step.outputs[0];
         if destination.find(&result.text).is_none() {
             let reason = || {
-                let (result, input) = (&result.text, output.name);
+                let result = &result.text;
+                let input = output.name;
                 format!("the destination has no {result:?}, and takes {input:?} as it is stored")
             };
             let skip = || Skip::new(step.statement, result.operand, reason());
@@ -101,11 +102,17 @@ pub(super) fn ignored<'s>(
 
 /// Refuses to pass a tensor on unchanged that may belong to a parameter whose elements move, or
 /// whose name goes to another.
-pub(super) fn refuse_strays(run: &Run, outputs: &[Output], moves: &[Option<usize>]) -> Checked<()> {
-    let (source, graph) = (&run.tensors.source, &run.graph);
-    let has_state = |id: Id| source.entries[id][1..].iter().any(|entry| !entry.is_counter);
-    let is_stored = |id: Id| source.get(id, ITSELF).is_some();
-    let has_master = |id: Id| source.entries[id].iter().any(|entry| entry.key.ends_with(MASTER));
+pub(super) fn refuse_strays(
+    run: &Run,
+    outputs: &[OutputParam],
+    moves: &[Option<usize>],
+) -> Checked<()> {
+    let source = &run.tensors.source;
+    let graph = &run.graph;
+    let has_state = |id: ValueId| source.entries[id][1..].iter().any(|entry| !entry.is_counter);
+    let is_stored = |id: ValueId| source.get(id, ITSELF).is_some();
+    let has_master =
+        |id: ValueId| source.entries[id].iter().any(|entry| entry.key.ends_with(MASTER));
     // Those whose state, if they have any, has not been found.
     let mut by_shape = HashMap::new();
     for id in (0..moves.len()).rev().filter(|&id| moves[id].is_some()) {
@@ -116,7 +123,8 @@ pub(super) fn refuse_strays(run: &Run, outputs: &[Output], moves: &[Option<usize
     let any = by_shape.values().min().copied();
     let unmoved = unmoved(run);
     for output in outputs.iter().filter(|output| output.step.is_none()) {
-        let (name, shape) = (output.name, graph.shape(output.value));
+        let name = output.name;
+        let shape = graph.shape(output.value);
         if shape.iter().product::<usize>() < 2 {
             continue;
         }
@@ -124,7 +132,7 @@ pub(super) fn refuse_strays(run: &Run, outputs: &[Output], moves: &[Option<usize
         let parent = name.rsplit_once('.').filter(|(_, word)| !is_part(word));
         let parent = parent.and_then(|(parent, _)| source.find(parent));
         let alike = by_shape.get(shape).copied();
-        let is_moved = |&id: &Id| moves[id].is_some() && is_stored(id);
+        let is_moved = |&id: &ValueId| moves[id].is_some() && is_stored(id);
         let originals = possible_originals(name).filter_map(|name| source.find(name));
         let original = originals.filter(is_moved).find(|&id| graph.shape(id) == shape);
         let owner = match parent.filter(is_moved).or(original) {
@@ -150,9 +158,10 @@ pub(super) fn refuse_strays(run: &Run, outputs: &[Output], moves: &[Option<usize
     Ok(())
 }
 
-fn stray(run: &Run<'_>, output: &Output<'_>, owner: Id) -> Fault {
+fn stray(run: &Run<'_>, output: &OutputParam<'_>, owner: ValueId) -> Fault {
     let source = &run.tensors.source;
-    let (name, key) = (output.name, source.entries[output.value][0].key);
+    let name = output.name;
+    let key = source.entries[output.value][0].key;
     let owner = source.names[owner];
     fault!(Stray, "{key:?} may belong to {owner:?}, but its name does not let it follow")
         .note(format_args!("give {name:?} a statement: `{name} -> {name}` keeps it as it is"))

@@ -5,6 +5,7 @@
 
 mod action;
 mod build;
+mod degree_range;
 mod degrees;
 mod expand;
 mod fault;
@@ -18,30 +19,33 @@ mod parameters;
 mod parse;
 mod pattern;
 mod rearrange;
+mod reserved;
 mod results;
 mod run;
 mod shipped;
+mod tensors;
 #[cfg(test)]
 mod tests;
+mod text;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value as Json;
 
 use super::error::printable;
-use super::expr::Expr;
 use super::files::read_text;
-use crate::shard::rect::Dims;
-use crate::{DType, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 use expand::{Expansion, Skip};
-use fault::{Checked, Fault, Kind, Text, fault};
+use fault::{Checked, Fault, FaultKind, fault};
 use named::Named;
-use parameters::Tensors;
+use parameters::ProgramTensors;
 use parse::Statement;
 use run::Run;
 use shipped::{Instance, SHIPPED, Shipped};
+pub(crate) use tensors::{Applied, DeclaredTensor, SourceTensor};
+use text::Text;
 
 /// A program that renames, joins, splits, stacks, transposes and casts the tensors of a checkpoint
 /// while it is loaded or converted. `docs/aoa.md` describes the language.
@@ -53,6 +57,7 @@ use shipped::{Instance, SHIPPED, Shipped};
 /// let unstack = stack.clone().reversed();
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+#[doc(alias("AOA", "aoa_config", "key_mapping"))]
 #[derive(Clone, Debug)]
 pub struct Rules {
     text: Arc<Text>,
@@ -72,32 +77,6 @@ enum MaySkip {
     All,
 }
 
-#[derive(Clone)]
-pub(crate) struct Source {
-    pub expr: Expr,
-    pub degrees: Dims,
-}
-
-pub(crate) struct Declared {
-    /// `None` if the caller checks it.
-    pub dtype: Option<DType>,
-    pub shape: Dims,
-    pub degrees: Dims,
-    /// Whether it is left untouched if nothing fills it.
-    pub optional: bool,
-}
-
-#[derive(Default)]
-pub(crate) struct Applied {
-    /// The destination's tensors, less the untouched ones.
-    pub values: BTreeMap<String, Expr>,
-    /// The source keys that are discarded on purpose.
-    pub removed: BTreeSet<String>,
-    pub warnings: Vec<String>,
-    /// The destination's beta powers and steps that have several candidates.
-    pub should_agree: Vec<(String, Vec<Expr>)>,
-}
-
 impl Rules {
     /// Reads a program. Errors that depend on the tensors come when it is used.
     pub fn parse(text: &str) -> Result<Self> {
@@ -110,9 +89,9 @@ impl Rules {
         Self::new(printable(path.display()), &read_text(path, limits::TEXT_BYTES as u64)?)
     }
 
-    /// A program that comes with this crate, by one of the [names](Self::shipped_names). It ends in
-    /// the stacked weights that [`MoeLayer`](crate::layer::MoeLayer) takes, and can be reversed. It
-    /// applies to all of a model's experts, under any prefix, or is an error.
+    /// A program that comes with this crate: `deepseek-v3`, `qwen-moe`, `mixtral`, `gpt-oss` or
+    /// `granite`. It ends in the stacked weights that [`MoeLayer`](crate::layer::MoeLayer) takes, and
+    /// can be reversed. It applies to all of a model's experts, under any prefix, or is an error.
     pub fn shipped(name: &str) -> Result<Self> {
         let Some(shipped) = SHIPPED.iter().find(|shipped| shipped.name == name) else {
             let names = Self::shipped_names().collect::<Vec<_>>().join(", ");
@@ -123,6 +102,7 @@ impl Rules {
     }
 
     /// The names that [`shipped`](Self::shipped) takes.
+    #[doc(hidden)]
     pub fn shipped_names() -> impl Iterator<Item = &'static str> {
         SHIPPED.iter().map(|shipped| shipped.name)
     }
@@ -193,14 +173,14 @@ impl Rules {
     /// Without a `destination`, the program's results are the destination.
     pub(crate) fn apply(
         &self,
-        source: &BTreeMap<String, Source>,
-        destination: Option<&BTreeMap<String, Declared>>,
+        source: &BTreeMap<String, SourceTensor>,
+        destination: Option<&BTreeMap<String, DeclaredTensor>>,
     ) -> Result<Applied> {
-        let tensors = Tensors::new(source, destination, &self.named());
+        let tensors = ProgramTensors::new(source, destination, &self.named());
         tensors.and_then(|tensors| self.apply_to(&tensors)).map_err(|fault| self.text.report(fault))
     }
 
-    fn apply_to(&self, tensors: &Tensors<'_>) -> Checked<Applied> {
+    fn apply_to(&self, tensors: &ProgramTensors<'_>) -> Checked<Applied> {
         if self.statements.is_empty() && self.may_skip != MaySkip::All {
             let fault = fault!(Syntax, "{:?} has no statement", self.text);
             return Err(fault.note("`--allow-skips` lets rules do nothing"));
@@ -227,12 +207,12 @@ impl Rules {
         &self,
         expansion: &Expansion<'_>,
         instance: Option<&Instance<'_>>,
-        tensors: &Tensors<'_>,
+        tensors: &ProgramTensors<'_>,
     ) -> Checked<Applied> {
         // A fused layout depends on where its result ends up, which a first run finds out.
         let mut run = Run::new(&expansion.steps, tensors, Vec::new())?;
         let degrees = degrees::find(&run);
-        if !degrees.iter().all(degrees::Reach::is_unsharded) {
+        if !degrees.iter().all(degree_range::DegreeRange::is_unsharded) {
             run = Run::new(&expansion.steps, tensors, degrees)?;
         }
         instance.map_or(Ok(()), |instance| instance.check(&run))?;
@@ -264,7 +244,7 @@ impl Rules {
                 "if that is meant, write `optional:` before the statement, or pass `--allow-skips`"
             }
         };
-        Err(Fault::new(Kind::Pattern, skip.reason.clone()).at(skip.span).note(cure))
+        Err(Fault::new(FaultKind::Pattern, skip.reason.clone()).at(skip.span).note(cure))
     }
 
     /// A warning for each statement that matches nothing, or the error that they amount to.
@@ -272,7 +252,7 @@ impl Rules {
         &self,
         expansion: &Expansion<'_>,
         instance: Option<&Instance<'_>>,
-        tensors: &Tensors<'_>,
+        tensors: &ProgramTensors<'_>,
     ) -> Checked<Vec<String>> {
         let skipped = instance.map_or(&expansion.skipped, |instance| &instance.skipped);
         let Some(first) = skipped.first() else { return Ok(Vec::new()) };

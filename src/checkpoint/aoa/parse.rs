@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::action::{Action, Attribute, FLAGS, KEYWORDS, Setting};
+use super::action::{Action, Attribute, AttributeValue, FLAGS, KEYWORDS};
 use super::fault::{Checked, Fault, Span, fault, require};
 use super::limits::{Budget, TOKEN_BYTES};
-use super::named::refuse_reserved;
 use super::pattern::Pattern;
+use super::reserved::refuse_reserved;
 
 /// The name that stands for no tensor.
 pub(super) const NOTHING: &str = "_";
@@ -87,7 +87,8 @@ impl Statement {
             *named.peek().ok_or_else(|| fault!(Syntax, "the statement names no tensor"))?;
         let wanted = Pattern::new(&anchor.name).placeholders();
         for operand in named {
-            let (name, pattern) = (&operand.name, Pattern::new(&operand.name));
+            let name = &operand.name;
+            let pattern = Pattern::new(&operand.name);
             let check = || {
                 pattern.check()?;
                 require!(
@@ -111,10 +112,11 @@ impl Statement {
             );
         }
         let count = |side: &[Operand]| side.iter().fold(0, |n, o| o.count().saturating_add(n));
-        let counts = [count(&self.left), count(&self.right)];
-        match self.operands().any(Operand::has_star) && counts.contains(&1) {
+        let inputs = count(&self.left);
+        let outputs = count(&self.right);
+        match self.operands().any(Operand::has_star) && (inputs == 1 || outputs == 1) {
             true => Ok(()),
-            false => self.action.check_counts(counts),
+            false => self.action.check_counts(inputs, outputs),
         }
     }
 }
@@ -141,9 +143,12 @@ struct Parser<'a> {
 }
 
 pub(super) fn program(text: &str) -> Checked<Vec<Statement>> {
-    let (mut statements, mut start, operands) = (Vec::new(), 0, &Budget::operands());
+    let mut statements = Vec::new();
+    let mut start = 0;
+    let operands = &Budget::operands();
     for line in text.split('\n') {
-        let (text, span) = (&text[..start + line.len()], start..start);
+        let text = &text[..start + line.len()];
+        let span = start..start;
         let mut parser = Parser { text, token: Token::End, span, previous_end: start, operands };
         parser.advance()?;
         while parser.token != Token::End {
@@ -190,7 +195,8 @@ impl<'a> Parser<'a> {
             let fault = fault!(Limit, "this has {len} bytes, and the limit is {TOKEN_BYTES}");
             return refuse(fault, len);
         }
-        (self.token, self.span) = (token, start..start + len);
+        self.token = token;
+        self.span = start..start + len;
         Ok(())
     }
 
@@ -228,7 +234,8 @@ impl<'a> Parser<'a> {
             left.push(self.operand(true)?);
         }
         self.expect("->")?;
-        let (mut right, mut attributes) = (vec![self.operand(false)?], Vec::new());
+        let mut right = vec![self.operand(false)?];
+        let mut attributes = Vec::new();
         let mut operands_end = self.previous_end;
         while self.accept(",")? {
             if attributes.is_empty() && !self.is_at_attribute()? {
@@ -315,12 +322,12 @@ impl<'a> Parser<'a> {
         let Token::Name(name) = self.token else { return self.expected("an attribute") };
         let start = self.span.start;
         self.advance()?;
-        let mut setting = Setting::Flag;
+        let mut setting = AttributeValue::Flag;
         if !FLAGS.contains(&name) {
             self.expect("=")?;
             setting = match self.token {
-                Token::Number(number) => Setting::Number(number),
-                Token::Quoted(text) => Setting::Text(text),
+                Token::Number(number) => AttributeValue::Number(number),
+                Token::Quoted(text) => AttributeValue::Text(text),
                 _ => return self.expected("a number or a string in quotes"),
             };
             self.advance()?;

@@ -28,7 +28,8 @@ pub(super) struct Pattern<'p> {
 
 impl<'p> Pattern<'p> {
     pub fn new(name: &'p str) -> Self {
-        let (mut holes, mut end) = (Vec::new(), name.len());
+        let mut holes = Vec::new();
+        let mut end = name.len();
         for (at, _) in name.rmatch_indices(['$', '*']) {
             if let Some(hole) = HOLES.iter().position(|hole| name[at..].starts_with(hole)) {
                 holes.push((hole, &name[at + HOLES[hole].len()..end]));

@@ -1,7 +1,7 @@
 //! Changes of shape: `reshape='[2, -1]'`, and `rearrange='e h (i 2) -> e (2 i) h'`.
 
 use super::fault::{Checked, fault, require};
-use super::graph::{Graph, Id};
+use super::graph::{Graph, ValueId};
 use crate::shard::rect::{Dims, MAX_AXES};
 
 /// Splits axes into named factors, reorders these and merges them again.
@@ -19,7 +19,8 @@ impl Rearrangement {
         let no_arrow = || fault!(Attribute, "`rearrange` needs two sides, as in '(a 2) -> 2 a'");
         let (from, to) = text.split_once("->").ok_or_else(no_arrow)?;
         let mut this = Self { from: Vec::new(), to: Vec::new(), factors: Vec::new() };
-        (this.from, this.to) = (this.side(from)?, this.side(to)?);
+        this.from = this.side(from)?;
+        this.to = this.side(to)?;
         require!(this.factors.len() <= MAX_AXES, Limit, "there are more than {MAX_AXES} factors");
         for (factor, (name, _)) in this.factors.iter().enumerate() {
             let once = |side: &[Dims]| side.iter().flatten().filter(|&&f| f == factor).count() == 1;
@@ -33,7 +34,8 @@ impl Rearrangement {
     }
 
     fn side(&mut self, text: &str) -> Checked<Vec<Dims>> {
-        let (mut axes, mut open) = (Vec::new(), None::<Dims>);
+        let mut axes = Vec::new();
+        let mut open = None::<Dims>;
         for word in text.replace('(', " ( ").replace(')', " ) ").split_whitespace() {
             match (word, &mut open) {
                 ("(", None) => open = Some(Dims::new()),
@@ -78,8 +80,9 @@ impl Rearrangement {
         Self { from: self.to.clone(), to: self.from.clone(), factors: self.factors.clone() }
     }
 
-    pub fn apply(&self, graph: &mut Graph, input: Id) -> Checked<Id> {
-        let (shape, axes) = (graph.shape(input), self.from.len());
+    pub fn apply(&self, graph: &mut Graph, input: ValueId) -> Checked<ValueId> {
+        let shape = graph.shape(input);
+        let axes = self.from.len();
         require!(shape.len() == axes, Shape, "`rearrange` takes {axes} axes, not {shape:?}");
         let mut split = Dims::new();
         for (axis, (factors, &len)) in self.from.iter().zip(shape).enumerate() {
@@ -103,7 +106,11 @@ impl Rearrangement {
     }
 }
 
-pub(super) fn reshape(graph: &mut Graph, input: Id, lengths: &[Option<usize>]) -> Checked<Id> {
+pub(super) fn reshape(
+    graph: &mut Graph,
+    input: ValueId,
+    lengths: &[Option<usize>],
+) -> Checked<ValueId> {
     let len = graph.shape(input).iter().product();
     let misfit = || fault!(Shape, "the new shape cannot hold exactly {len} elements");
     graph.reshape(input, &complete(lengths, len).ok_or_else(misfit)?)

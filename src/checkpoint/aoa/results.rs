@@ -1,24 +1,24 @@
 //! From a finished run to the tensors of the destination.
 
-use super::build::{Builder, Built};
+use super::build::{Built, ExprBuilder};
 use super::fault::{Checked, Fault, abridged, fault, require};
-use super::graph::Id;
-use super::parameters::{ITSELF, Parameters, Slot};
+use super::graph::ValueId;
+use super::parameters::{ITSELF, Parameters, StateKindId};
 use super::run::Run;
-use super::{Applied, Declared};
+use super::tensors::{Applied, DeclaredTensor};
 use crate::checkpoint::expr::Expr;
 
 /// A parameter of the destination that has a value.
-pub(super) struct Output<'a> {
+pub(super) struct OutputParam<'a> {
     pub name: &'a str,
-    pub value: Id,
+    pub value: ValueId,
     /// The step that bound it, unless it comes straight from the source.
     pub step: Option<usize>,
     /// Its place in a declared destination.
     declared: Option<usize>,
 }
 
-impl Output<'_> {
+impl OutputParam<'_> {
     fn blame(&self, run: &Run<'_>, fault: Fault) -> Fault {
         match self.step {
             Some(step) => run.steps[step].blame(fault),
@@ -26,33 +26,34 @@ impl Output<'_> {
         }
     }
 
-    fn lacks(&self, run: &Run<'_>, key: &str, parameter: Id, slot: Slot) -> Fault {
-        let needed = run.tensors.slots[slot].key(run.tensors.source.names[parameter]);
+    fn lacks(&self, run: &Run<'_>, key: &str, parameter: ValueId, kind: StateKindId) -> Fault {
+        let needed = run.tensors.kinds[kind].key(run.tensors.source.names[parameter]);
         self.blame(run, fault!(Unfilled, "{key:?} needs {needed:?}, which the source lacks"))
     }
 }
 
 /// The parameters of the destination, less the untouched ones.
-pub(super) fn outputs<'a>(run: &'a Run<'_>) -> Checked<Vec<Output<'a>>> {
+pub(super) fn outputs<'a>(run: &'a Run<'_>) -> Checked<Vec<OutputParam<'a>>> {
     match &run.tensors.destination {
         Some(destination) => declared_outputs(run, destination),
         None => Ok(inferred_outputs(run)),
     }
 }
 
-fn inferred_outputs<'a>(run: &'a Run<'_>) -> Vec<Output<'a>> {
+fn inferred_outputs<'a>(run: &'a Run<'_>) -> Vec<OutputParam<'a>> {
     let source = &run.tensors.source;
-    let kept = |&(id, &name): &(Id, &&str)| {
+    let kept = |&(id, &name): &(ValueId, &&str)| {
         !run.read[id] && !run.removed.contains(name) && !run.bound.contains_key(name)
     };
     let passed = source.names.iter().enumerate().filter(kept);
-    let mut outputs: Vec<_> =
-        passed.map(|(value, &name)| Output { name, value, step: None, declared: None }).collect();
+    let mut outputs: Vec<_> = passed
+        .map(|(value, &name)| OutputParam { name, value, step: None, declared: None })
+        .collect();
     for (name, binding) in &run.bound {
         let removed = run.removed.contains(&name[..]) && source.find(name).is_none();
         if !binding.read && !removed {
             let step = Some(binding.step);
-            outputs.push(Output { name, value: binding.value, step, declared: None });
+            outputs.push(OutputParam { name, value: binding.value, step, declared: None });
         }
     }
     outputs.sort_by_key(|output| output.name);
@@ -61,9 +62,10 @@ fn inferred_outputs<'a>(run: &'a Run<'_>) -> Vec<Output<'a>> {
 
 fn declared_outputs<'a>(
     run: &Run<'_>,
-    destination: &Parameters<'a, Declared>,
-) -> Checked<Vec<Output<'a>>> {
-    let (mut outputs, mut unfilled) = (Vec::new(), Vec::new());
+    destination: &Parameters<'a, DeclaredTensor>,
+) -> Checked<Vec<OutputParam<'a>>> {
+    let mut outputs = Vec::new();
+    let mut unfilled = Vec::new();
     for (parameter, &name) in destination.names.iter().enumerate() {
         let (value, step) = match (run.bound.get(name), run.tensors.source.find(name)) {
             (Some(binding), _) => (binding.value, Some(binding.step)),
@@ -76,7 +78,7 @@ fn declared_outputs<'a>(
                 continue;
             }
         };
-        outputs.push(Output { name, value, step, declared: Some(parameter) });
+        outputs.push(OutputParam { name, value, step, declared: Some(parameter) });
     }
     if !unfilled.is_empty() {
         let keys = abridged(&unfilled, |key| format!("{key:?}"));
@@ -87,50 +89,65 @@ fn declared_outputs<'a>(
 }
 
 /// The outputs with all their entries.
-pub(super) fn collect(run: &Run, outputs: &[Output], allow_overflow: bool) -> Checked<Applied> {
-    let (mut applied, source) = (Applied::default(), &run.tensors.source);
+pub(super) fn collect(
+    run: &Run,
+    outputs: &[OutputParam],
+    allow_overflow: bool,
+) -> Checked<Applied> {
+    let mut applied = Applied::default();
+    let source = &run.tensors.source;
     for id in run.removed.iter().filter_map(|name| source.find(name)) {
         applied.removed.extend(source.entries[id].iter().map(|entry| entry.key.to_owned()));
     }
-    let mut builder = Builder::new(run, allow_overflow);
-    for slot in 0..run.tensors.slots.len() {
-        let wanted = Vec::from_iter(outputs.iter().flat_map(|output| wanted(run, output, slot)));
+    let mut builder = ExprBuilder::new(run, allow_overflow);
+    for kind in 0..run.tensors.kinds.len() {
+        let wanted = Vec::from_iter(outputs.iter().flat_map(|output| wanted(run, output, kind)));
         let values = Vec::from_iter(wanted.iter().map(|wanted| wanted.output.value));
-        for (wanted, built) in wanted.into_iter().zip(builder.build(slot, &values)?) {
-            wanted.finish(run, slot, built, &mut applied)?;
+        for (wanted, built) in wanted.into_iter().zip(builder.build(kind, &values)?) {
+            wanted.finish(run, kind, built, &mut applied)?;
         }
     }
     Ok(applied)
 }
 
 /// A tensor that the destination has, or that it gets if the source has what that takes.
-struct Wanted<'a> {
-    output: &'a Output<'a>,
+struct TargetTensor<'a> {
+    output: &'a OutputParam<'a>,
     /// Known unless a statement makes it for an inferred destination.
     key: Option<&'a str>,
-    declared: Option<&'a Declared>,
+    declared: Option<&'a DeclaredTensor>,
 }
 
-fn wanted<'a>(run: &'a Run, output: &'a Output, slot: Slot) -> Vec<Wanted<'a>> {
+fn wanted<'a>(run: &'a Run, output: &'a OutputParam, kind: StateKindId) -> Vec<TargetTensor<'a>> {
     let tensors = run.tensors;
     if let Some((destination, parameter)) = tensors.destination.as_ref().zip(output.declared) {
-        let entries = destination.entries[parameter].iter().filter(|entry| entry.slot == slot);
+        let entries = destination.entries[parameter].iter().filter(|entry| entry.kind == kind);
         return entries
-            .map(|entry| Wanted { output, key: Some(entry.key), declared: Some(entry.tensor) })
+            .map(|entry| TargetTensor {
+                output,
+                key: Some(entry.key),
+                declared: Some(entry.tensor),
+            })
             .collect();
     }
     if output.step.is_some() {
-        return vec![Wanted { output, key: None, declared: None }];
+        return vec![TargetTensor { output, key: None, declared: None }];
     }
-    let entries = tensors.source.entries[output.value].iter().filter(|entry| entry.slot == slot);
-    entries.map(|entry| Wanted { output, key: Some(entry.key), declared: None }).collect()
+    let entries = tensors.source.entries[output.value].iter().filter(|entry| entry.kind == kind);
+    entries.map(|entry| TargetTensor { output, key: Some(entry.key), declared: None }).collect()
 }
 
-impl Wanted<'_> {
-    fn finish(&self, run: &Run, slot: Slot, built: Built, applied: &mut Applied) -> Checked<()> {
+impl TargetTensor<'_> {
+    fn finish(
+        &self,
+        run: &Run,
+        kind: StateKindId,
+        built: Built,
+        applied: &mut Applied,
+    ) -> Checked<()> {
         let Self { output, declared, .. } = *self;
         let key =
-            || self.key.map_or_else(|| run.tensors.slots[slot].key(output.name), str::to_owned);
+            || self.key.map_or_else(|| run.tensors.kinds[kind].key(output.name), str::to_owned);
         let expr = match built {
             Built::Whole(expr) => expr,
             Built::Disputed(candidates) => {
@@ -139,10 +156,10 @@ impl Wanted<'_> {
                 first
             }
             Built::Lacking { parameter, partly } => {
-                let fault = || output.lacks(run, &key(), parameter, slot);
+                let fault = || output.lacks(run, &key(), parameter, kind);
                 return match declared {
                     Some(declared) if !declared.optional => Err(fault()),
-                    None if partly && slot == ITSELF => Err(fault()),
+                    None if partly && kind == ITSELF => Err(fault()),
                     None if partly => Err(fault().note("`--weights-only` leaves all state out")),
                     _ => Ok(()),
                 };
@@ -159,8 +176,13 @@ impl Wanted<'_> {
     }
 }
 
-fn check(key: &str, expr: &Expr, Declared { dtype, shape, .. }: &Declared) -> Checked<()> {
-    let (found, dtype) = (&expr.shape, dtype.unwrap_or(expr.dtype));
+fn check(
+    key: &str,
+    expr: &Expr,
+    DeclaredTensor { dtype, shape, .. }: &DeclaredTensor,
+) -> Checked<()> {
+    let found = &expr.shape;
+    let dtype = dtype.unwrap_or(expr.dtype);
     require!(found == shape, Shape, "{key:?} has the shape {shape:?}, but gets {found:?}");
     require!(expr.dtype == dtype, Dtype, "{key:?} is {dtype}, but gets {}", expr.dtype);
     Ok(())

@@ -4,25 +4,26 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::action::Action;
-use super::degrees::{Reach, Side};
-use super::expand::{Name, Skip, Step};
+use super::degree_range::DegreeRange;
+use super::expand::{ExpandedName, Skip, Step};
 use super::fault::{Checked, Fault, abridged, fault, require};
-use super::graph::{Graph, Id};
+use super::fused::FusedAxes;
+use super::graph::{Graph, ValueId};
 use super::limits::Budget;
-use super::named::refuse_reserved;
-use super::parameters::Tensors;
+use super::parameters::{ITSELF, ProgramTensors};
 use super::parse::{NOTHING, nothing_is_read};
 use super::rearrange::reshape;
+use super::reserved::refuse_reserved;
 
 pub(super) struct Binding {
-    pub value: Id,
+    pub value: ValueId,
     pub step: usize,
     pub read: bool,
 }
 
 pub(super) struct Run<'a> {
     pub steps: &'a [Step<'a>],
-    pub tensors: &'a Tensors<'a>,
+    pub tensors: &'a ProgramTensors<'a>,
     pub graph: Graph,
     /// The last value that a step gave each name.
     pub bound: HashMap<Cow<'a, str>, Binding>,
@@ -30,31 +31,38 @@ pub(super) struct Run<'a> {
     pub read: Vec<bool>,
     pub added: HashSet<&'a str>,
     pub removed: HashSet<&'a str>,
-    /// The values and axes whose layout depends on a degree.
-    pub fused: Vec<(Side, Id, usize)>,
+    pub fused: FusedAxes,
     /// At most one for each statement, by where that starts.
     pub skipped: BTreeMap<usize, Skip<'a>>,
     /// The first name that a step bound again before any had read it, and that step.
     pub first_rebound: Option<(String, usize)>,
-    /// What an earlier run found for `fused`.
-    degrees: Vec<Reach>,
+
     names: Budget,
 }
 
 impl<'a> Run<'a> {
-    pub fn new(steps: &'a [Step], tensors: &'a Tensors, degrees: Vec<Reach>) -> Checked<Self> {
+    pub fn new(
+        steps: &'a [Step],
+        tensors: &'a ProgramTensors,
+        degrees: Vec<DegreeRange>,
+    ) -> Checked<Self> {
+        let source = &tensors.source;
+        let shape_and_dtype = |parameter| {
+            let shape =
+                source.shape_sources(parameter).next().map(|tensor| tensor.expr.shape.clone());
+            (shape, source.get(parameter, ITSELF).map(|tensor| tensor.expr.dtype))
+        };
         let mut run = Self {
             steps,
             tensors,
-            graph: Graph::new(&tensors.source),
+            graph: Graph::new((0..source.names.len()).map(shape_and_dtype)),
             bound: HashMap::new(),
             read: vec![false; tensors.source.names.len()],
             added: HashSet::new(),
             removed: HashSet::new(),
-            fused: Vec::new(),
+            fused: FusedAxes::new(degrees),
             skipped: BTreeMap::new(),
             first_rebound: None,
-            degrees,
             names: Budget::names(),
         };
         for (index, step) in steps.iter().enumerate() {
@@ -64,18 +72,13 @@ impl<'a> Run<'a> {
         Ok(run)
     }
 
-    /// Of the value that is added to `fused` next.
-    pub fn next_degree(&self) -> Reach {
-        self.degrees.get(self.fused.len()).copied().unwrap_or(Reach::NOTHING)
-    }
-
     fn step(&mut self, step: &'a Step<'a>) -> Checked<()> {
-        let texts = |side: &'a [Name]| side.iter().map(|name| name.text.as_str());
+        let texts = |side: &'a [ExpandedName]| side.iter().map(|name| name.text.as_str());
         match step.statement.action {
             Action::Add => self.added.extend(texts(&step.outputs)),
             Action::Remove => self.removed.extend(texts(&step.inputs)),
             _ if step.statement.optional && !self.knows(&step.inputs[0].text) => {
-                let Name { text, operand } = &step.inputs[0];
+                let ExpandedName { text, operand } = &step.inputs[0];
                 let reason = format!("{text:?} is not in the source");
                 self.skip(Skip::new(step.statement, operand, reason));
             }
@@ -96,14 +99,15 @@ impl<'a> Run<'a> {
         self.skipped.entry(skip.statement.span.start).or_insert(skip);
     }
 
-    fn blame(&self, step: &Step, inputs: &[Id], fault: Fault) -> Fault {
+    fn blame(&self, step: &Step, inputs: &[ValueId], fault: Fault) -> Fault {
         let inputs: Vec<_> = step.inputs.iter().zip(inputs).collect();
-        let show =
-            |&(name, &id): &(&Name, &Id)| format!("{:?} is {}", name.text, self.graph.describe(id));
+        let show = |&(name, &id): &(&ExpandedName, &ValueId)| {
+            format!("{:?} is {}", name.text, self.graph.describe(id))
+        };
         step.blame(fault).note(abridged(&inputs, show))
     }
 
-    fn look_up(&mut self, Name { text, operand }: &Name) -> Checked<Id> {
+    fn look_up(&mut self, ExpandedName { text, operand }: &ExpandedName) -> Checked<ValueId> {
         if let Some(binding) = self.bound.get_mut(text.as_str()) {
             binding.read = true;
             return Ok(binding.value);
@@ -122,11 +126,11 @@ impl<'a> Run<'a> {
         Err(fault.at(&operand.span))
     }
 
-    fn oriented(&mut self, name: &Name, id: Id) -> Checked<Id> {
+    fn oriented(&mut self, name: &ExpandedName, id: ValueId) -> Checked<ValueId> {
         if name.operand.transposed { self.graph.transpose(id) } else { Ok(id) }
     }
 
-    fn bind(&mut self, text: Cow<'a, str>, name: &Name, id: Id) -> Checked<()> {
+    fn bind(&mut self, text: Cow<'a, str>, name: &ExpandedName, id: ValueId) -> Checked<()> {
         if text != NOTHING {
             let value = self.oriented(name, id)?;
             let step = self.graph.step;
@@ -138,10 +142,12 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn compute(&mut self, step: &'a Step<'a>, inputs: &[Id]) -> Checked<()> {
+    fn compute(&mut self, step: &'a Step<'a>, inputs: &[ValueId]) -> Checked<()> {
         let inputs = step.inputs.iter().zip(inputs).map(|(name, &id)| self.oriented(name, id));
         let inputs = inputs.collect::<Checked<Vec<_>>>()?;
-        let (first, count, graph) = (inputs[0], step.outputs.len(), &mut self.graph);
+        let first = inputs[0];
+        let count = step.outputs.len();
+        let graph = &mut self.graph;
         let results = match step.statement.action {
             Action::Unstack { axis, join } => return self.unstack(step, first, axis, join),
             _ if !inputs.iter().all(|&id| graph.has_shape(id)) => {
@@ -158,7 +164,8 @@ impl<'a> Run<'a> {
             Action::Reshape(ref lengths) => vec![reshape(graph, first, lengths)?],
             Action::Rearrange(ref rearrangement) => vec![rearrangement.apply(graph, first)?],
             Action::Stack { axis, join } => {
-                let (mut stacks, mut rest) = (Vec::new(), &inputs[..]);
+                let mut stacks = Vec::new();
+                let mut rest = &inputs[..];
                 for group in groups(&step.inputs, join) {
                     let members;
                     (members, rest) = rest.split_at(group.len());
@@ -166,13 +173,21 @@ impl<'a> Run<'a> {
                 }
                 vec![graph.concat(&stacks, join.unwrap_or(axis))?]
             }
-            Action::Fused { layout, axis } => layout.apply(self, &inputs, count, axis)?,
+            Action::Fused { layout, axis } => {
+                layout.apply(graph, &mut self.fused, &inputs, count, axis)?
+            }
         };
         let mut results = step.outputs.iter().zip(results);
         results.try_for_each(|(name, id)| self.bind(Cow::Borrowed(&name.text), name, id))
     }
 
-    fn unstack(&mut self, step: &'a Step, id: Id, axis: usize, join: Option<usize>) -> Checked<()> {
+    fn unstack(
+        &mut self,
+        step: &'a Step,
+        id: ValueId,
+        axis: usize,
+        join: Option<usize>,
+    ) -> Checked<()> {
         require!(
             self.graph.has_shape(id),
             Shape,
@@ -201,11 +216,12 @@ impl<'a> Run<'a> {
     fn unstack_star(
         &mut self,
         step: &'a Step,
-        name: &'a Name,
-        stack: Id,
+        name: &'a ExpandedName,
+        stack: ValueId,
         axis: usize,
     ) -> Checked<()> {
-        let (len, mut declared) = (self.graph.len(stack, axis)?, 0);
+        let len = self.graph.len(stack, axis)?;
+        let mut declared = 0;
         self.names.spend_on(len, &name.text)?;
         let destination = self.tensors.destination.as_ref();
         for index in 0..len {
@@ -225,6 +241,9 @@ impl<'a> Run<'a> {
 }
 
 /// The names of each stack.
-fn groups<'n>(names: &'n [Name], join: Option<usize>) -> impl Iterator<Item = &'n [Name<'n>]> {
+fn groups<'n>(
+    names: &'n [ExpandedName],
+    join: Option<usize>,
+) -> impl Iterator<Item = &'n [ExpandedName<'n>]> {
     names.chunk_by(move |a, b| join.is_none() || std::ptr::eq(a.operand, b.operand))
 }

@@ -7,8 +7,8 @@ use serde_json::Value as Json;
 
 use super::expand::Skip;
 use super::fault::{Checked, fault, require};
-use super::graph::Id;
-use super::parameters::Tensors;
+use super::graph::ValueId;
+use super::parameters::ProgramTensors;
 use super::parse::{Operand, Statement};
 use super::pattern::{Pattern, Work};
 use super::run::Run;
@@ -62,7 +62,8 @@ fn layer_of<'a>(name: &'a str, operand: &Operand, work: &Work) -> Checked<Option
 
 /// For each layer, which of the operands match a tensor of it.
 fn matches<'a>(operands: &[&Operand], names: &[&'a str]) -> Checked<BTreeMap<&'a str, Vec<bool>>> {
-    let (mut layers, work) = (BTreeMap::new(), Work::new());
+    let mut layers = BTreeMap::new();
+    let work = Work::new();
     for name in names {
         for (index, operand) in operands.iter().enumerate() {
             if let Some(layer) = layer_of(name, operand, &work)? {
@@ -87,11 +88,12 @@ impl Shipped {
     pub fn instance<'a>(
         &'static self,
         written: &'a [Statement],
-        tensors: &Tensors<'a>,
+        tensors: &ProgramTensors<'a>,
     ) -> Checked<Instance<'a>> {
         let anchors = Vec::from_iter(written.iter().map(|statement| &statement.left[0]));
         let found = matches(&anchors, &tensors.source.names)?;
-        let (mut statements, mut skipped) = (Vec::new(), Vec::new());
+        let mut statements = Vec::new();
+        let mut skipped = Vec::new();
         for (index, (statement, anchor)) in written.iter().zip(anchors).enumerate() {
             let applies = found.iter().filter(|(_, matches)| matches[index]);
             statements.extend(applies.map(|(layer, _)| statement.under(layer)));
@@ -129,7 +131,7 @@ impl Shipped {
 
 impl Instance<'_> {
     /// Whether some layer has every result of the program.
-    pub fn fits_the_other_way(&self, tensors: &Tensors<'_>) -> Checked<bool> {
+    pub fn fits_the_other_way(&self, tensors: &ProgramTensors<'_>) -> Checked<bool> {
         let results = Vec::from_iter(self.written.iter().map(|statement| &statement.right[0]));
         Ok(matches(&results, &tensors.source.names)?.values().any(|all| !all.contains(&false)))
     }
@@ -143,8 +145,9 @@ impl Instance<'_> {
     fn check_shapes(&self, run: &Run<'_>, layer: &str) -> Checked<()> {
         let stored = |name: &str| run.tensors.source.find(&format!("{layer}{name}"));
         let made = |name: &str| Some(run.bound.get(&*format!("{layer}{name}"))?.value);
-        let shape =
-            |id: Option<Id>| id.filter(|&id| run.graph.has_shape(id)).map(|id| run.graph.shape(id));
+        let shape = |id: Option<ValueId>| {
+            id.filter(|&id| run.graph.has_shape(id)).map(|id| run.graph.shape(id))
+        };
         let is_reversed = self.written[0].reversed;
         let stacks = self.shipped.stacks;
         let [fused, down] =
@@ -196,7 +199,8 @@ impl Instance<'_> {
         let first = &self.written[0];
         let is_renamed = first.reversed && module(&first.left) != module(&first.right);
         let renamed = module(&first.left).filter(|_| is_renamed);
-        let (source, work) = (&run.tensors.source, Work::new());
+        let source = &run.tensors.source;
+        let work = Work::new();
         for (id, &name) in source.names.iter().enumerate().filter(|&(id, _)| !run.read[id]) {
             let is_in_module = |module: &String| {
                 let layer = name.split_once(module).map(|(layer, _)| layer);

@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use super::*;
 use crate::checkpoint::Format;
-use crate::checkpoint::catalog::{Builder, Listing};
+use crate::checkpoint::catalog::{CatalogBuilder, Listing};
 
 /// A parameter and all its entries.
-fn add(builder: &mut Builder, name: &str, shape: &[usize]) {
+fn add(builder: &mut CatalogBuilder, name: &str, shape: &[usize]) {
     for suffix in ["", ".w_0", ".moment1_0", ".moment2_0", ".beta1_pow_acc_0", ".beta2_pow_acc_0"] {
         let shape = if suffix.contains("beta") { &[1] } else { shape };
         let listing = Listing::new(DType::F32, shape, Vec::new());
@@ -17,7 +17,7 @@ fn add(builder: &mut Builder, name: &str, shape: &[usize]) {
 
 #[test]
 fn deepseek_v3_is_stacked_and_unstacked_with_its_optimizer_entries() -> Result<()> {
-    let (mut apart, mut stacked) = (Builder::default(), Builder::default());
+    let (mut apart, mut stacked) = (CatalogBuilder::default(), CatalogBuilder::default());
     for experts in (0..61).map(|layer| format!("model.layers.{layer}.mlp.experts")) {
         for e in 0..256 {
             add(&mut apart, &format!("{experts}.{e}.gate_proj.weight"), &[2048, 7168]);
@@ -28,21 +28,26 @@ fn deepseek_v3_is_stacked_and_unstacked_with_its_optimizer_entries() -> Result<(
         add(&mut stacked, &format!("{experts}.down_proj"), &[256, 7168, 2048]);
     }
     let finish =
-        |builder: Builder| builder.finish(Format::Native, Path::new("")).map(|c| c.tensors);
-    let (apart, stacked, rules) =
-        (finish(apart)?, finish(stacked)?, Rules::shipped("deepseek-v3")?);
+        |builder: CatalogBuilder| builder.finish(Format::Native, Path::new("")).map(|c| c.tensors);
+    let apart = finish(apart)?;
+    let stacked = finish(stacked)?;
+    let rules = Rules::shipped("deepseek-v3")?;
     for (rules, from, to, disputed) in
         [(rules.clone(), &apart, &stacked, 61 * 2 * 2), (rules.reversed(), &stacked, &apart, 0)]
     {
-        let (mut source, mut destination) = (BTreeMap::new(), BTreeMap::new());
+        let mut source = BTreeMap::new();
+        let mut destination = BTreeMap::new();
         for (key, tensor) in from {
             let degrees = tensor.degrees.clone();
-            source.insert(key.clone(), Source { expr: Expr::stored(tensor), degrees });
+            source.insert(key.clone(), SourceTensor { expr: Expr::stored(tensor), degrees });
         }
         for (key, tensor) in to {
-            let (shape, degrees) = (tensor.shape.clone(), tensor.degrees.clone());
-            destination
-                .insert(key.clone(), Declared { dtype: None, shape, degrees, optional: false });
+            let shape = tensor.shape.clone();
+            let degrees = tensor.degrees.clone();
+            destination.insert(
+                key.clone(),
+                DeclaredTensor { dtype: None, shape, degrees, optional: false },
+            );
         }
         let start = Instant::now();
         let applied = rules.apply(&source, Some(&destination))?;

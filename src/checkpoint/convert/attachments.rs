@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::ConvertOptions;
+use super::options::ConvertOptions;
 use crate::Result;
 use crate::checkpoint::data_file::{Content, DataFile};
-use crate::checkpoint::formats::companions::{CONFIG, MAX_ATTACHMENT_BYTES};
+use crate::checkpoint::formats::companions::MAX_ATTACHMENT_BYTES;
 use crate::checkpoint::formats::model_config;
+use crate::checkpoint::formats::model_config::CONFIG;
 use crate::checkpoint::formats::model_files::{
     ADAPTER, ADAPTER_CONFIG, NAMED_TEMPLATES, SPECIAL_TOKENS, TEMPLATES, VOCABULARIES, is_among,
     is_configuration,

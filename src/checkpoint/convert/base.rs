@@ -2,32 +2,30 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::ConvertOptions;
-use super::tensors::count_with_example;
-use crate::checkpoint::aoa::Source;
-use crate::checkpoint::error::suggestion;
-use crate::checkpoint::expr::is_castable;
-use crate::checkpoint::formats::companions::CONFIG;
+use super::converted::SourceTensors;
+use super::options::ConvertOptions;
+use crate::checkpoint::aoa::SourceTensor;
+use crate::checkpoint::dtypes::is_castable;
+use crate::checkpoint::error::{count_with_example, suggestion};
 use crate::checkpoint::formats::model_config;
+use crate::checkpoint::formats::model_config::CONFIG;
 use crate::checkpoint::{Checkpoint, Rules};
 use crate::error::ensure;
 use crate::shard::state_keys::{StateKey, is_optimizers, state_keys};
 use crate::{Error, ErrorKind, Result};
 
-type Tensors = BTreeMap<String, Source>;
-
 /// Keeps those of the base's `tensors` that `own` does not replace.
 pub(super) fn complete(
-    own: &mut Tensors,
+    own: &mut SourceTensors,
     base: &Checkpoint,
-    tensors: &mut Tensors,
+    tensors: &mut SourceTensors,
     attachments: &BTreeMap<String, Vec<u8>>,
     options: &ConvertOptions,
     notes: &mut Vec<String>,
 ) -> Result<()> {
     let path = &base.path;
     if options.weights_only {
-        super::restate::keep_weights(tensors, None, &mut Vec::new());
+        super::transform::keep_weights(tensors, None, &mut Vec::new());
     }
     add_weights_of_masters(own, tensors)?;
     if options.weights_only {
@@ -83,15 +81,16 @@ pub(super) fn complete(
     let stale: HashSet<_> = stale.map(|(key, _)| key.clone()).collect();
     let before = tensors.len();
     tensors.retain(|key, _| !own.contains_key(key) && !stale.contains(key));
-    let (taken, replaced) = (tensors.len(), before - tensors.len());
+    let taken = tensors.len();
+    let replaced = before - tensors.len();
     notes.push(format!("took {taken} tensors from {path:?}, and replaced {replaced}"));
     Ok(())
 }
 
 /// Each key, and what it is as state of a parameter on either side.
 fn states<'a>(
-    tensors: &'a Tensors,
-    others: &'a Tensors,
+    tensors: &'a SourceTensors,
+    others: &'a SourceTensors,
 ) -> impl Iterator<Item = (&'a String, Option<StateKey<'a>>)> {
     let [keys, others] =
         [tensors, others].map(|all| Vec::from_iter(all.keys().map(String::as_str)));
@@ -99,26 +98,31 @@ fn states<'a>(
 }
 
 /// A trainer may save only the master of a weight, and the base's weight is older than that.
-fn add_weights_of_masters(own: &mut Tensors, base: &Tensors) -> Result<()> {
+fn add_weights_of_masters(own: &mut SourceTensors, base: &SourceTensors) -> Result<()> {
     let mut weights = Vec::new();
     for (key, state) in states(own, base) {
         let weight =
-            state.filter(|state| state.spelling.is_master()).and_then(|state| state.parameter);
+            state.filter(|state| state.affixes.is_master()).and_then(|state| state.parameter);
         let Some(weight) = weight.filter(|&weight| !own.contains_key(weight)) else { continue };
-        let (Source { expr, degrees }, dtype) = (&own[key], base[weight].expr.dtype);
+        let SourceTensor { expr, degrees } = &own[key];
+        let dtype = base[weight].expr.dtype;
         let expr = if is_castable(dtype) { expr.cast(dtype)? } else { expr.clone() };
-        weights.push((weight.to_owned(), Source { expr, degrees: degrees.clone() }));
+        weights.push((weight.to_owned(), SourceTensor { expr, degrees: degrees.clone() }));
     }
     own.extend(weights);
     Ok(())
 }
 
 /// The keys that the base lacks, other than an optimizer's.
-fn new_keys<'a>(own: &'a Tensors, base: &Checkpoint, tensors: &'a Tensors) -> Vec<&'a String> {
+fn new_keys<'a>(
+    own: &'a SourceTensors,
+    base: &Checkpoint,
+    tensors: &'a SourceTensors,
+) -> Vec<&'a String> {
     let is_new = |(key, state): &(&String, Option<StateKey<'_>>)| {
         let is_known = tensors.contains_key(*key) || base.catalog.tensors.contains_key(*key);
         let is_state = match state {
-            Some(state) if state.parameter.is_none() => !state.spelling.is_master(),
+            Some(state) if state.parameter.is_none() => !state.affixes.is_master(),
             state => state.is_some(),
         };
         !is_known && !is_state && !is_optimizers(key)
@@ -127,7 +131,11 @@ fn new_keys<'a>(own: &'a Tensors, base: &Checkpoint, tensors: &'a Tensors) -> Ve
 }
 
 /// The flags of shipped rules whose results the base has.
-fn fitting_rules(own: &Tensors, base: &Checkpoint, tensors: &Tensors) -> Option<String> {
+fn fitting_rules(
+    own: &SourceTensors,
+    base: &Checkpoint,
+    tensors: &SourceTensors,
+) -> Option<String> {
     let mut found = Vec::new();
     for name in Rules::shipped_names() {
         let written = Rules::shipped(name).ok()?.allow_skips();

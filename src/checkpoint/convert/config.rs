@@ -6,24 +6,26 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
+use super::converted::ConvertedTensor;
 use super::float_modules::Modules;
-use super::tensors::{Output, count_with_example};
-use super::{ConvertOptions, Precision, transformers};
-use crate::checkpoint::formats::companions::CONFIG;
+use super::options::{ConvertOptions, Precision};
+use super::transformers;
+use crate::checkpoint::error::count_with_example;
+use crate::checkpoint::formats::model_config::CONFIG;
 use crate::checkpoint::formats::{hf, model_config};
 use crate::checkpoint::quant::config::{Claim, KEY, MODELOPT_FILE, TEXT_CONFIGS, holder, section};
-use crate::checkpoint::quant::{Member, Quantization, RECORDS, Records, StatedShapes};
+use crate::checkpoint::quant::{Membership, Quantization, RECORDS, Records, StatedShapes};
 use crate::checkpoint::{Checkpoint, Format};
 use crate::error::ensure;
 use crate::{Recipe, Result};
 
-type Attachments = BTreeMap<String, Vec<u8>>;
+type Configurations = BTreeMap<String, Vec<u8>>;
 
 /// DeepSeek-V4 says so outside [`KEY`] if its experts have 4 bits.
 const EXPERT_DTYPE: &str = "expert_dtype";
 
 /// Null if there is no such file.
-fn read(attachments: &Attachments, name: &str) -> Result<Json> {
+fn read(attachments: &Configurations, name: &str) -> Result<Json> {
     attachments
         .get(name)
         .map_or(Ok(Json::Null), |bytes| model_config::parse(Path::new(name), bytes))
@@ -31,7 +33,7 @@ fn read(attachments: &Attachments, name: &str) -> Result<Json> {
 
 /// The model's configuration. If it is the source's and only the base is quantised, it gets what
 /// the base's says of that.
-fn read_with_base(attachments: &Attachments, options: &ConvertOptions) -> Result<Json> {
+fn read_with_base(attachments: &Configurations, options: &ConvertOptions) -> Result<Json> {
     let mut config = read(attachments, CONFIG)?;
     if let Some(base) = &options.base
         && base.catalog.quantization.claim.method.is_some()
@@ -52,23 +54,23 @@ fn read_with_base(attachments: &Attachments, options: &ConvertOptions) -> Result
 }
 
 /// How new scales are chosen: as powers of two if the model's others are.
-pub(super) fn recipe(attachments: &Attachments, options: &ConvertOptions) -> Result<Recipe> {
+pub(super) fn recipe(attachments: &Configurations, options: &ConvertOptions) -> Result<Recipe> {
     let is_pow2 = section(&read_with_base(attachments, options)?)["scale_fmt"] == "ue8m0";
     Ok(if is_pow2 { Recipe::DeepSeekPow2 } else { Recipe::DeepSeek })
 }
 
 /// A file keeps its bytes unless what it says has to change.
 pub(super) fn update(
-    attachments: &mut Attachments,
+    attachments: &mut Configurations,
     source: &Checkpoint,
-    outputs: &[Output],
+    outputs: &[ConvertedTensor],
     options: &ConvertOptions,
     notes: &mut Vec<String>,
 ) -> Result<()> {
     let is_hf = options.format == Format::HuggingFace;
     let is_described =
         source.format() == Format::HuggingFace && source.catalog.attachments.contains_key(CONFIG);
-    let model = Model {
+    let model = OutputModel {
         outputs,
         options,
         is_quantized: outputs.iter().any(|output| output.member.is_some()),
@@ -148,8 +150,8 @@ fn remove_claim(config: &mut Json) {
 }
 
 /// What is written.
-struct Model<'a> {
-    outputs: &'a [Output],
+struct OutputModel<'a> {
+    outputs: &'a [ConvertedTensor],
     options: &'a ConvertOptions,
     is_quantized: bool,
     /// Whether its tensors may be others than the source's.
@@ -158,7 +160,7 @@ struct Model<'a> {
     is_exported: bool,
 }
 
-impl Model<'_> {
+impl OutputModel<'_> {
     fn check_known(&self, claim: &Claim) -> Result<()> {
         ensure!(
             self.options.precision != Precision::Bf16 || !claim.is_unknown(),
@@ -189,7 +191,7 @@ impl Model<'_> {
         if !config.is_object() || !self.is_changed && !self.is_exported {
             return Ok(());
         }
-        let weights = self.outputs.iter().filter_map(Output::weight);
+        let weights = self.outputs.iter().filter_map(ConvertedTensor::weight);
         let blocks = BTreeSet::from_iter(weights.map(|(_, description)| description.fp8_block()));
         match blocks.first().copied().flatten().filter(|_| blocks.len() == 1) {
             Some(block) if self.is_changed || claim.method.is_none() => {
@@ -238,7 +240,7 @@ impl Model<'_> {
     }
 
     /// Whether a tensor takes the place of a quantised weight of the base, and is not quantised.
-    fn replaces_codes(&self, output: &Output) -> bool {
+    fn replaces_codes(&self, output: &ConvertedTensor) -> bool {
         let is_in =
             |base: &Checkpoint| base.catalog.quantization.weights.contains_key(&*output.key);
         output.member.is_none() && self.options.base.as_ref().is_some_and(is_in)
@@ -247,8 +249,8 @@ impl Model<'_> {
     /// Under a configuration that speaks of no quantisation, other programs take codes for weights.
     /// Those of an unknown layout that came with it are not judged.
     fn check_unclaimed(&self) -> Result<()> {
-        let is_unclaimed = |output: &&Output| match &output.member {
-            Some(Member::Unknown(_)) => self.options.base.is_some() && !output.from_base,
+        let is_unclaimed = |output: &&ConvertedTensor| match &output.member {
+            Some(Membership::Unknown(_)) => self.options.base.is_some() && !output.from_base,
             member => member.is_some(),
         };
         let keys =
@@ -265,7 +267,7 @@ impl Model<'_> {
     /// The weights that a reader would not find as they are from what the model claims. It is an
     /// error if other programs would take one for something else.
     fn records(&self, claim: Arc<Claim>, is_for_others: bool) -> Result<Records> {
-        let weights = self.outputs.iter().filter_map(Output::weight);
+        let weights = self.outputs.iter().filter_map(ConvertedTensor::weight);
         let weights =
             Vec::from_iter(weights.filter(|(_, description)| description.fp8_block().is_none()));
         let mut records = Records::default();

@@ -3,19 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::ConvertOptions;
 use super::attachments::Attachments;
-use super::deal::lay_out;
-use super::foreign::Foreign;
-use super::older::Older;
-use super::stream::{self, Target};
-use super::tensors::Output;
+use super::converted::ConvertedTensor;
+use super::existing::ExistingFiles;
+use super::foreign::ForeignWrite;
+use super::options::ConvertOptions;
+use super::placement::lay_out;
+use super::stream::{self, TargetFile};
 use crate::Result;
 use crate::checkpoint::catalog::Extras;
 use crate::checkpoint::data_file::Content;
 use crate::checkpoint::formats::companions::{self, STATE};
 use crate::checkpoint::formats::model_files::{ADAPTER, is_essential, is_reserved};
-use crate::checkpoint::formats::native::{Job, MANIFEST, Planned, SaveId, data_files};
+use crate::checkpoint::formats::native::{FilePlan, WritePlan, data_files};
+use crate::checkpoint::formats::native::{MANIFEST, SaveId};
 use crate::checkpoint::formats::{hf, model_config, paddle};
 use crate::checkpoint::output::{OutputFile, OutputTensor, Segment};
 use crate::checkpoint::save::draft::{Draft, remove_files};
@@ -27,9 +28,9 @@ use crate::error::ensure;
 type Write<'a> = Box<dyn FnOnce() -> Result<Vec<String>> + 'a>;
 
 pub(super) fn plan<'a>(
-    (folder, older): (&'a Path, Older),
+    existing: ExistingFiles,
     source: &'a Checkpoint,
-    outputs: &'a [Output],
+    outputs: &'a [ConvertedTensor],
     extras: Extras,
     configurations: BTreeMap<String, Vec<u8>>,
     options: &'a ConvertOptions,
@@ -42,23 +43,25 @@ pub(super) fn plan<'a>(
         let id = SaveId::random();
         let planned = data_files(id, contents, extras, ranks, usize::MAX);
         return Ok(Box::new(move || {
-            let mut draft = older.begin(folder, id)?;
+            let mut draft = existing.begin(id)?;
             let mut warnings = write_native(&mut draft, source, outputs, planned, attachments)?;
-            let foreign = older.replaced.iter().filter(|name| *name != MANIFEST);
-            warnings.extend(remove_files(folder, foreign));
+            let foreign = existing.replaced.iter().filter(|name| *name != MANIFEST);
+            warnings.extend(remove_files(&existing.folder, foreign));
             Ok(warnings)
         }));
     }
-    let tensor = |Output { key, expr, .. }: &'a Output| OutputTensor {
+    let tensor = |ConvertedTensor { key, expr, .. }: &'a ConvertedTensor| OutputTensor {
         key,
         dtype: expr.dtype,
         shape: &expr.shape,
     };
     let tensors: Vec<_> = outputs.iter().map(tensor).collect();
     let data = match options.format {
-        Format::Paddle => paddle::write(&tensors, options.max_file_bytes, &older.listing, notes)?,
+        Format::Paddle => {
+            paddle::write(&tensors, options.max_file_bytes, &existing.listing, notes)?
+        }
         _ if attached.is_adapter => adapter_file(&tensors)?,
-        _ => hf::write(&tensors, options.max_file_bytes, &older.listing)?,
+        _ => hf::write(&tensors, options.max_file_bytes, &existing.listing)?,
     };
     let state = state_file(extras, outputs, &configurations, notes);
     let mut companions = BTreeMap::new();
@@ -73,16 +76,16 @@ pub(super) fn plan<'a>(
     }
     companions.extend(state.map(|bytes| (STATE.to_owned(), Content::Bytes(bytes.into()))));
 
-    let mut outdated = attached.outdated(folder, &older.listing)?;
+    let mut outdated = attached.outdated(&existing.folder, &existing.listing)?;
     outdated.retain(|name| !companions.contains_key(name));
     for name in &outdated {
         notes.push(format!("deletes the destination's {name:?}, which belongs to the older model"));
     }
     let is_kept = |name: &&String| !attached.has(name) && !outdated.contains(name);
-    for name in older.listing.iter().filter(|name| is_essential(name)).filter(is_kept) {
+    for name in existing.listing.iter().filter(|name| is_essential(name)).filter(is_kept) {
         notes.push(format!("kept the destination's {name:?}, as the source has none"));
     }
-    let foreign = Foreign { folder, older, data, companions, outdated };
+    let foreign = ForeignWrite { existing, data, companions, outdated };
     foreign.check()?;
     Ok(Box::new(move || foreign.write(source, outputs)))
 }
@@ -98,18 +101,19 @@ fn adapter_file(tensors: &[OutputTensor<'_>]) -> Result<Vec<OutputFile>> {
 fn write_native(
     draft: &mut Draft,
     source: &Checkpoint,
-    outputs: &[Output],
-    Planned { jobs, mut manifest }: Planned,
+    outputs: &[ConvertedTensor],
+    WritePlan { file_plans, mut manifest }: WritePlan,
     attachments: BTreeMap<String, Content<'_>>,
 ) -> Result<Vec<String>> {
     let mut targets = Vec::new();
-    for (rank, jobs) in jobs.into_iter().enumerate() {
-        for Job { name, header, parts, bytes } in jobs {
+    for (rank, file_plans) in file_plans.into_iter().enumerate() {
+        for FilePlan { name, header, parts, bytes } in file_plans {
             let data =
-                parts.into_iter().map(|part| Segment::Data { tensor: part.slot, rect: part.rect });
+                parts.into_iter().map(|part| Segment::Data { tensor: part.shard, rect: part.rect });
             let segments = [Segment::Bytes(header)].into_iter().chain(data).collect();
-            let (path, sums) = (draft.folder.join(&name), Some(BlockSums::new(&name, rank, bytes)));
-            targets.push(Target { file: OutputFile { name, segments }, path, sums });
+            let path = draft.folder.join(&name);
+            let sums = Some(BlockSums::new(&name, rank, bytes));
+            targets.push(TargetFile { file: OutputFile { name, segments }, path, sums });
         }
     }
     stream::write(source, outputs, &mut targets)?;
@@ -120,18 +124,18 @@ fn write_native(
 /// What a foreign format has no place for.
 fn state_file(
     extras: Extras,
-    outputs: &[Output],
+    outputs: &[ConvertedTensor],
     attachments: &BTreeMap<String, Vec<u8>>,
     notes: &mut Vec<String>,
 ) -> Option<Vec<u8>> {
     let config = attachments
-        .get(companions::CONFIG)
+        .get(model_config::CONFIG)
         .and_then(|bytes| model_config::parse(Path::new(""), bytes).ok());
     let configured = config.as_ref().and_then(quant::config::fp8_block);
-    let block = |output: &Output| {
+    let block = |output: &ConvertedTensor| {
         Some((output.key.clone(), output.block().filter(|&block| Some(block) != configured)?))
     };
-    let is_cut = |output: &&Output| output.degrees.iter().any(|&degree| degree > 1);
+    let is_cut = |output: &&ConvertedTensor| output.degrees.iter().any(|&degree| degree > 1);
     let state = companions::state_file(
         extras,
         outputs.iter().filter_map(block).collect(),

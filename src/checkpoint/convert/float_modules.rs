@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashSet};
 use serde_json::{Value as Json, json};
 use wildmatch::WildMatch;
 
-use super::tensors::Output;
+use super::converted::ConvertedTensor;
 use super::transformers::{experts_module, is_expert_matrix};
 use crate::shard::layout::is_linear_weight;
 
@@ -37,21 +37,21 @@ fn endings(name: &str) -> impl Iterator<Item = &str> {
 
 /// The modules of a conversion's tensors.
 pub(super) struct Modules<'a> {
-    outputs: &'a [Output],
+    outputs: &'a [ConvertedTensor],
     /// Those that hold a quantised weight, at any depth.
     quantized: HashSet<&'a str>,
 }
 
 impl<'a> Modules<'a> {
-    pub fn of(outputs: &'a [Output]) -> Self {
-        let weights = outputs.iter().filter_map(Output::weight);
+    pub fn of(outputs: &'a [ConvertedTensor]) -> Self {
+        let weights = outputs.iter().filter_map(ConvertedTensor::weight);
         Self { outputs, quantized: weights.flat_map(|(key, _)| parents(key)).collect() }
     }
 
     /// The modules of the chosen tensors that are weights, and not quantised.
-    fn floats(&self, is_chosen: impl Fn(&Output) -> bool) -> BTreeSet<String> {
+    fn floats(&self, is_chosen: impl Fn(&ConvertedTensor) -> bool) -> BTreeSet<String> {
         let is_float = |module: &String| !self.quantized.contains(&**module);
-        let module = |output: &Output| {
+        let module = |output: &ConvertedTensor| {
             let experts = is_expert_matrix(output).then(|| experts_module(&output.key));
             let own = || output.key.strip_suffix(".weight").map(str::to_owned);
             experts.filter(is_float).or_else(own).filter(is_float)
@@ -70,9 +70,10 @@ impl<'a> Modules<'a> {
 
     /// Lists the usual linear layers, the experts and the `others` that would pass for FP8. A
     /// published list has none of those, and stays as it is.
-    pub fn list_missing(&self, section: &mut Json, others: impl Fn(&Output) -> bool) {
-        let is_linear =
-            |output: &Output| output.expr.shape.len() == 2 && is_linear_weight(&output.key);
+    pub fn list_missing(&self, section: &mut Json, others: impl Fn(&ConvertedTensor) -> bool) {
+        let is_linear = |output: &ConvertedTensor| {
+            output.expr.shape.len() == 2 && is_linear_weight(&output.key)
+        };
         let mut names =
             self.floats(|output| is_linear(output) || is_expert_matrix(output) || others(output));
         let exact = HashSet::<&str>::from_iter(listed(section));

@@ -3,27 +3,28 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::older::Older;
-use super::stream::{self, Target};
-use super::tensors::Output;
+use super::converted::ConvertedTensor;
+use super::existing::ExistingFiles;
+use super::stream;
+use super::stream::TargetFile;
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::data_file::{Checksums, Content, DataFile};
 use crate::checkpoint::error::OnPath;
-use crate::checkpoint::formats::companions::{CONFIG, STATE};
+use crate::checkpoint::formats::companions::STATE;
 use crate::checkpoint::formats::is_index;
+use crate::checkpoint::formats::journal::{Move, RenameJournal};
+use crate::checkpoint::formats::model_config::CONFIG;
 use crate::checkpoint::formats::model_files::{ADAPTER, ADAPTER_CONFIG, is_essential};
 use crate::checkpoint::formats::native::SaveId;
-use crate::checkpoint::formats::switch::{Move, Switch};
 use crate::checkpoint::output::OutputFile;
 use crate::checkpoint::save::draft::remove_saves;
 use crate::checkpoint::save::writer::write_content;
 use crate::error::ensure;
 
 /// What is to change in a folder.
-pub(super) struct Foreign<'a> {
-    pub folder: &'a Path,
-    pub older: Older,
+pub(super) struct ForeignWrite<'a> {
+    pub existing: ExistingFiles,
     /// The index is the last.
     pub data: Vec<OutputFile>,
     pub companions: BTreeMap<String, Content<'a>>,
@@ -31,13 +32,13 @@ pub(super) struct Foreign<'a> {
     pub outdated: Vec<String>,
 }
 
-impl Foreign<'_> {
+impl ForeignWrite<'_> {
     fn names(&self) -> impl Iterator<Item = &String> {
         self.data.iter().map(|file| &file.name).chain(self.companions.keys())
     }
 
     pub fn check(&self) -> Result<()> {
-        let folder = self.folder;
+        let folder = &self.existing.folder;
         for name in self.names() {
             let path = folder.join(name);
             ensure!(!path.is_dir(), "{path:?} is a folder, and in the way");
@@ -52,8 +53,8 @@ impl Foreign<'_> {
         }
         let is_adapter = |name: &String| name == ADAPTER;
         ensure!(
-            !self.older.listing.iter().any(is_adapter)
-                || self.names().chain(&self.older.replaced).any(is_adapter),
+            !self.existing.listing.iter().any(is_adapter)
+                || self.names().chain(&self.existing.replaced).any(is_adapter),
             "{folder:?} holds an adapter beside its model, which transformers would add to the \
              new one: move {ADAPTER} and {ADAPTER_CONFIG} away"
         );
@@ -64,7 +65,7 @@ impl Foreign<'_> {
     /// which is to go first and come last: other programs don't read the journal, and without
     /// that file they load no mixture.
     fn drop_unchanged(&mut self) -> Option<&'static str> {
-        let folder = self.folder;
+        let folder = &self.existing.folder;
         let is_replaced =
             |name: &&str| self.companions.contains_key(*name) && folder.join(name).exists();
         let gate = [CONFIG, ADAPTER_CONFIG].into_iter().find(is_replaced);
@@ -80,10 +81,14 @@ impl Foreign<'_> {
     }
 
     /// All files are whole on the disk before the first gets its name. Gives any warnings.
-    pub fn write(mut self, source: &Checkpoint, outputs: &[Output]) -> Result<Vec<String>> {
-        let folder = self.folder;
-        let mut draft = self.older.begin(folder, SaveId::random())?;
-        let mut replaced = std::mem::take(&mut self.older.replaced);
+    pub fn write(
+        mut self,
+        source: &Checkpoint,
+        outputs: &[ConvertedTensor],
+    ) -> Result<Vec<String>> {
+        let folder = &self.existing.folder.clone();
+        let mut draft = self.existing.begin(SaveId::random())?;
+        let mut replaced = std::mem::take(&mut self.existing.replaced);
         replaced.retain(|old| self.names().all(|name| name != old));
         self.outdated.extend(replaced.extract_if(.., |name| name == STATE));
         let old_indexes: Vec<_> = replaced.extract_if(.., |name| is_index(name)).collect();
@@ -112,13 +117,13 @@ impl Foreign<'_> {
         let mut targets = Vec::new();
         for file in self.data {
             let arrival = plan(&file.name, true);
-            targets.push(Target { path: folder.join(&arrival.spare), file, sums: None });
+            targets.push(TargetFile { path: folder.join(&arrival.spare), file, sums: None });
             moves.push(arrival);
         }
         stream::write(source, outputs, &mut targets)?;
         moves.extend(old_indexes.iter().map(|name| plan(name, false)));
         moves.extend(last);
-        draft.switch(&Switch { index, moves })?;
+        draft.commit_renames(&RenameJournal { index, moves })?;
 
         let warnings = remove_saves(folder, |_| true);
         // Some programs load every data file that they find, so a failure here is an error.

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use super::tensors::Output;
-use crate::checkpoint::expr::{Expr, Step};
+use super::converted::ConvertedTensor;
+use crate::checkpoint::expr::{Expr, ExprOp};
 use crate::error::ensure;
 use crate::{DType, Result};
 
@@ -30,20 +30,20 @@ struct Trace {
 }
 
 impl Trace {
-    fn add(&mut self, step: &Step) {
+    fn add(&mut self, step: &ExprOp) {
         let step = match step {
-            Step::Stored(tensor) => {
+            ExprOp::Stored(tensor) => {
                 return Arc::make_mut(&mut self.sources).push(tensor.key.clone());
             }
-            Step::Slice { .. } => "cut",
-            Step::Concat { .. } => "joined",
-            Step::Permute { .. } => "transposed",
-            Step::Reshape => "reshaped",
-            Step::Cast { .. } => "cast",
-            Step::Weight(_) => return,
-            Step::Constant(_) => "restated",
-            Step::Dequantize(_) => "dequantised",
-            Step::Quantize { .. } => "quantised",
+            ExprOp::Slice { .. } => "cut",
+            ExprOp::Concat { .. } => "joined",
+            ExprOp::Permute { .. } => "transposed",
+            ExprOp::Reshape => "reshaped",
+            ExprOp::Cast { .. } => "cast",
+            ExprOp::Weight(_) => return,
+            ExprOp::Constant(_) => "restated",
+            ExprOp::Dequantize(_) => "dequantised",
+            ExprOp::Quantize { .. } => "quantised",
         };
         if !self.steps.contains(&step) {
             self.steps.push(step);
@@ -66,7 +66,7 @@ impl Tracer {
             [input] => self.trace(input)?,
             _ => return self.trace_join(expr),
         };
-        trace.add(&expr.step);
+        trace.add(&expr.op);
         Ok(trace)
     }
 
@@ -84,8 +84,8 @@ impl Tracer {
             return Ok(());
         }
         if !self.passed.insert(expr.id()) {
-            self.repeats += match &expr.step {
-                Step::Stored(tensor) => 1 + tensor.key.len() / 16,
+            self.repeats += match &expr.op {
+                ExprOp::Stored(tensor) => 1 + tensor.key.len() / 16,
                 _ => expr.inputs.len(),
             };
             ensure!(
@@ -94,16 +94,18 @@ impl Tracer {
             );
         }
         expr.inputs.iter().try_for_each(|input| self.walk(input, seen, trace))?;
-        trace.add(&expr.step);
+        trace.add(&expr.op);
         Ok(())
     }
 }
 
 impl Origin {
-    pub(super) fn of_each(outputs: &[Output]) -> Result<Vec<Self>> {
+    pub(super) fn of_each(outputs: &[ConvertedTensor]) -> Result<Vec<Self>> {
         let mut tracer = Tracer::default();
-        let origin = |Output { key, expr, from_base, .. }: &Output| {
-            let (key, shape, trace) = (key.clone(), expr.shape.to_vec(), tracer.trace(expr)?);
+        let origin = |ConvertedTensor { key, expr, from_base, .. }: &ConvertedTensor| {
+            let key = key.clone();
+            let shape = expr.shape.to_vec();
+            let trace = tracer.trace(expr)?;
             Ok(Self { key, dtype: expr.dtype, shape, trace, from_base: *from_base })
         };
         outputs.iter().map(origin).collect()

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
-use super::tensors::Output;
+use super::converted::ConvertedTensor;
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::output::{OutputFile, Segment};
@@ -16,7 +16,7 @@ const BUFFERS: usize = 3;
 const BUFFER_BYTES: usize = 32 << 20;
 
 /// A file, where it is written, and its checksums if they are wanted.
-pub(super) struct Target {
+pub(super) struct TargetFile {
     pub file: OutputFile,
     pub path: PathBuf,
     pub sums: Option<BlockSums>,
@@ -38,8 +38,8 @@ impl Feed {
     fn next(&mut self, most: usize) -> Result<&[u8]> {
         if self.at == self.current.1 {
             _ = self.empty.send(std::mem::take(&mut self.current.0));
-            (self.current, self.at) =
-                (self.filled.recv().expect("the reader sends all data or an error")?, 0);
+            self.current = self.filled.recv().expect("the reader sends all data or an error")?;
+            self.at = 0;
         }
         let start = self.at;
         self.at = self.current.1.min(start + most);
@@ -47,7 +47,11 @@ impl Feed {
     }
 }
 
-pub(super) fn write(source: &Checkpoint, outputs: &[Output], targets: &mut [Target]) -> Result<()> {
+pub(super) fn write(
+    source: &Checkpoint,
+    outputs: &[ConvertedTensor],
+    targets: &mut [TargetFile],
+) -> Result<()> {
     let segments = targets.iter().flat_map(|target| &target.file.segments);
     let data = segments.filter_map(|segment| match segment {
         Segment::Data { tensor, rect } => Some((&outputs[*tensor].expr, rect.clone())),
@@ -56,7 +60,8 @@ pub(super) fn write(source: &Checkpoint, outputs: &[Output], targets: &mut [Targ
     let data: Vec<_> = data.collect();
     let progress =
         source.progress(data.iter().map(|(expr, rect)| (rect.len() * expr.dtype.size()) as u64));
-    let ((send_filled, filled), (empty, spare)) = (mpsc::channel(), mpsc::channel());
+    let (send_filled, filled) = mpsc::channel();
+    let (empty, spare) = mpsc::channel();
     // The feed adds one more, the one that it starts with.
     (1..BUFFERS).for_each(|_| _ = empty.send(Vec::new()));
 
@@ -80,7 +85,7 @@ pub(super) fn write(source: &Checkpoint, outputs: &[Output], targets: &mut [Targ
             }
         });
         let mut feed = Feed { filled, empty, current: Filled::default(), at: 0 };
-        targets.iter_mut().try_for_each(|Target { file, path, sums }| {
+        targets.iter_mut().try_for_each(|TargetFile { file, path, sums }| {
             write_one(file, path, sums, outputs, &mut feed, &progress)
         })
     })
@@ -90,7 +95,7 @@ fn write_one(
     file: &OutputFile,
     path: &Path,
     sums: &mut Option<BlockSums>,
-    outputs: &[Output],
+    outputs: &[ConvertedTensor],
     feed: &mut Feed,
     progress: &Progress<'_>,
 ) -> Result<()> {

@@ -3,68 +3,29 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::{ConvertOptions, Precision, base, config, restate};
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::aoa::Source;
-use crate::checkpoint::expr::{Expr, is_castable, is_fp8};
+use super::converted::ConvertedTensor;
+use super::options::{ConvertOptions, Precision};
+use super::{base, config, transform};
+use crate::checkpoint::aoa::SourceTensor;
+use crate::checkpoint::dtypes::{is_castable, is_fp8};
+use crate::checkpoint::error::{count_with_example, with_hint};
+use crate::checkpoint::expr::Expr;
 use crate::checkpoint::plan::Plan;
 use crate::checkpoint::quant::config::Claim;
 use crate::checkpoint::quant::{
-    Description, Member, Quantization, Role, Spec, Specs, StatedShapes, Weight,
+    Description, Membership, Quantization, Role, Spec, Specs, StatedShapes, Weight,
 };
-use crate::checkpoint::sources;
+use crate::checkpoint::{Checkpoint, sources};
 use crate::error::ensure;
 use crate::shard::layout::is_expert_weight;
 use crate::shard::names::{SCALE_SUFFIX, natural_order};
-use crate::shard::rect::{Dims, Rect};
-use crate::{DType, Error, Recipe, Result};
+use crate::shard::rect::Rect;
+use crate::{DType, Recipe, Result};
 
 /// The last components of the keys of activations' scales, which float weights have no use for.
 const ACTIVATION_SCALES: [&str; 3] = ["input_scale", "input_global_scale", "activation_scale"];
 /// How the keys of weights' scales end.
 const WEIGHT_SCALES: [&str; 3] = [SCALE_SUFFIX, ".weight_scale", "_proj_scales"];
-
-pub(super) struct Output {
-    pub key: String,
-    pub expr: Expr,
-    /// The quantised weight that it is a part of.
-    pub member: Option<Member>,
-    /// Those of the source, on the axes that stay as they were: cutting a fused tensor in
-    /// another way does not change how its parts are woven.
-    pub degrees: Dims,
-    /// Whether it comes from the base.
-    pub from_base: bool,
-}
-
-impl Output {
-    /// For codes: the key and the description of their weight.
-    pub fn weight(&self) -> Option<(&str, &Arc<Description>)> {
-        match &self.member {
-            Some(Member::Part { weight, description, role: Role::Codes }) => {
-                Some((weight, description))
-            }
-            _ => None,
-        }
-    }
-
-    /// For FP8 codes whose scales are `{key}_scale_inv`: the rows and columns that share one.
-    pub fn block(&self) -> Option<[usize; 2]> {
-        self.weight()?.1.fp8_block()
-    }
-
-    pub fn spec(&self) -> Spec<'_> {
-        Spec { dtype: self.expr.dtype, shape: &self.expr.shape, block: self.block() }
-    }
-}
-
-/// How many keys there are, and the first of them.
-pub(super) fn count_with_example<'a>(mut keys: impl Iterator<Item = &'a String>) -> Option<String> {
-    let first = keys.next()?;
-    Some(match keys.count() {
-        0 => format!("{first:?}"),
-        more => format!("{first:?} and {more} more"),
-    })
-}
 
 /// A checkpoint's tensors, as bf16 in place of quantised ones if that is asked for.
 fn inputs(
@@ -72,7 +33,7 @@ fn inputs(
     quantization: &Quantization,
     options: &ConvertOptions,
     follow: bool,
-) -> Result<BTreeMap<String, Source>> {
+) -> Result<BTreeMap<String, SourceTensor>> {
     let catalog = &checkpoint.catalog;
     let mut sources = quantization.sources(catalog, &catalog.tensors, follow)?;
     if options.precision == Precision::Bf16 {
@@ -113,21 +74,21 @@ pub(super) fn outputs(
     options: &ConvertOptions,
     attachments: &BTreeMap<String, Vec<u8>>,
     notes: &mut Vec<String>,
-) -> Result<Vec<Output>> {
+) -> Result<Vec<ConvertedTensor>> {
     let borrowed = by_claim_of_base(source, options)?;
     let quantization = borrowed.as_ref().unwrap_or(&source.catalog.quantization);
     let follow = options.precision == Precision::Bf16
         || options.rules.as_ref().is_none_or(|rules| quantization.parts_follow(rules));
     let mut tensors = inputs(source, quantization, options, follow)?;
     if options.weights_only {
-        restate::keep_weights(&mut tensors, options.rules.as_ref(), notes);
+        transform::keep_weights(&mut tensors, options.rules.as_ref(), notes);
     }
     if let Some(rules) = &options.rules {
         let applied = sources::apply(rules, &source.catalog, &tensors, None)?;
         quantization.check_moves(&tensors, applied.values.iter(), follow)?;
-        tensors = restate::results(applied, notes);
+        tensors = transform::results(applied, notes);
     }
-    let mut outputs = Outputs {
+    let mut outputs = ConvertedTensors {
         all: BTreeMap::new(),
         options,
         attachments,
@@ -147,15 +108,15 @@ pub(super) fn outputs(
         outputs.add(key, tensor, true, true)?;
     }
     outputs.find_members(quantization.claim.clone());
-    outputs.check_members()?;
+    outputs.check_memberships()?;
     outputs.report(quantization, notes)?;
     let mut all: Vec<_> = outputs.all.into_values().collect();
     all.sort_by(|a, b| natural_order(&a.key, &b.key));
     Ok(all)
 }
 
-struct Outputs<'a> {
-    all: BTreeMap<String, Output>,
+struct ConvertedTensors<'a> {
+    all: BTreeMap<String, ConvertedTensor>,
     options: &'a ConvertOptions,
     attachments: &'a BTreeMap<String, Vec<u8>>,
     recipe: Option<Recipe>,
@@ -165,12 +126,12 @@ struct Outputs<'a> {
     quantized: usize,
 }
 
-impl Outputs<'_> {
+impl ConvertedTensors<'_> {
     /// Adds a tensor, or all parts of it if it is or gets quantised.
     fn add(
         &mut self,
         key: String,
-        Source { expr, degrees }: Source,
+        SourceTensor { expr, degrees }: SourceTensor,
         follow: bool,
         from_base: bool,
     ) -> Result<()> {
@@ -180,7 +141,7 @@ impl Outputs<'_> {
             Some(Err(_)) if may_quantize => self.quantize(&key, &expr.dequantized()?)?,
             Some(Err(error)) => {
                 let cure = "add --dequantize, or --quantize fp8 for new blocks";
-                return Err(Error::new(error.kind(), format!("{key:?}: {error}; {cure}")));
+                return Err(with_hint(error, cure).about(format_args!("{key:?}")));
             }
             None if may_quantize
                 && is_castable(expr.dtype)
@@ -188,14 +149,22 @@ impl Outputs<'_> {
             {
                 self.quantize(&key, &expr)?
             }
-            None => return self.insert(Output { key, expr, member: None, degrees, from_base }),
+            None => {
+                return self.insert(ConvertedTensor {
+                    key,
+                    expr,
+                    member: None,
+                    degrees,
+                    from_base,
+                });
+            }
         };
         for (role, key) in weight.description.keys(&key) {
             let expr = weight.parts[&role].clone();
             let mut degrees = weight.description.turned(&degrees);
             degrees.truncate(if role == Role::Shape { 0 } else { expr.shape.len() });
             degrees.resize(expr.shape.len(), 1);
-            self.insert(Output { key, expr, member: None, degrees, from_base })?;
+            self.insert(ConvertedTensor { key, expr, member: None, degrees, from_base })?;
         }
         self.weights.push((key, weight.description));
         Ok(())
@@ -209,7 +178,7 @@ impl Outputs<'_> {
         Weight::quantize(floats, recipe).map_err(|error| error.about(format_args!("{key:?}")))
     }
 
-    fn insert(&mut self, output: Output) -> Result<()> {
+    fn insert(&mut self, output: ConvertedTensor) -> Result<()> {
         let twin = self.all.insert(output.key.clone(), output);
         ensure!(
             twin.is_none(),
@@ -245,9 +214,9 @@ impl Outputs<'_> {
     }
 
     /// Refuses to leave codes with scales that are not theirs, or without those that they need.
-    fn check_members(&self) -> Result<()> {
-        for Output { expr, member, .. } in self.all.values() {
-            if let Some(Member::Unknown(unknown)) = member {
+    fn check_memberships(&self) -> Result<()> {
+        for ConvertedTensor { expr, member, .. } in self.all.values() {
+            if let Some(Membership::Unknown(unknown)) = member {
                 let about = || unknown.about();
                 ensure!(
                     self.options.precision != Precision::Bf16,
@@ -273,7 +242,7 @@ impl Outputs<'_> {
             );
         }
         for output in self.all.values().filter(|output| output.spec().may_be_codes()) {
-            let Some(Member::Part { weight, description, role: Role::Codes }) =
+            let Some(Membership::Part { weight, description, role: Role::Codes }) =
                 quantization.members.get(&output.key)
             else {
                 continue;
@@ -324,8 +293,8 @@ impl Outputs<'_> {
                 notes.push(format!("dequantised {} tensors to bf16", dequantized.len()));
             }
             Precision::Fp8 => {
-                let is_other = |output: &&Output| match &output.member {
-                    Some(Member::Part { description, .. }) => description.fp8_block().is_none(),
+                let is_other = |output: &&ConvertedTensor| match &output.member {
+                    Some(Membership::Part { description, .. }) => description.fp8_block().is_none(),
                     other => other.is_some(),
                 };
                 let others = count_with_example(
@@ -352,7 +321,7 @@ impl Outputs<'_> {
 
 /// If this succeeds, no sum of sizes in a format's writer overflows. A tensor that PyTorch has
 /// expanded, or that rules repeat, may be far larger than its file.
-pub(super) fn total_bytes(outputs: &[Output]) -> Result<u64> {
+pub(super) fn total_bytes(outputs: &[ConvertedTensor]) -> Result<u64> {
     let total: u128 = outputs.iter().map(|output| output.expr.bytes() as u128).sum();
     let most = isize::MAX;
     ensure!(total <= most as u128, "the tensors have {total} bytes, and the limit is {most}");
@@ -360,10 +329,10 @@ pub(super) fn total_bytes(outputs: &[Output]) -> Result<u64> {
 }
 
 /// Proves that every element of every output is stored, in a file that is there.
-pub(super) fn prove(outputs: &[Output]) -> Result<()> {
+pub(super) fn prove(outputs: &[ConvertedTensor]) -> Result<()> {
     let mut plan = Plan::default();
-    outputs
-        .iter()
-        .try_for_each(|Output { expr, .. }| plan.add_trial(expr, Rect::whole(&expr.shape)))?;
+    outputs.iter().try_for_each(|ConvertedTensor { expr, .. }| {
+        plan.add_trial(expr, Rect::whole(&expr.shape))
+    })?;
     plan.check_files()
 }

@@ -1,22 +1,19 @@
 //! A head that is the embedding. A fine-tune that replaces one of them must move both.
 
-use std::collections::BTreeMap;
-
 use serde_json::Value as Json;
 
+use super::converted::SourceTensors;
 use crate::Result;
-use crate::checkpoint::aoa::Source;
+use crate::checkpoint::aoa::SourceTensor;
 use crate::checkpoint::load::ties::is_same_in;
 use crate::error::ensure;
 use crate::shard::rect::Rect;
-
-type Tensors = BTreeMap<String, Source>;
 
 const EMBEDDINGS: [&str; 5] =
     ["embed_tokens", "tok_embeddings", "word_embeddings", "embeddings", "wte"];
 
 /// The shortest key of a weight of one of these modules.
-fn weight_of(modules: &[&str], own: &Tensors, base: &Tensors) -> Option<String> {
+fn weight_of(modules: &[&str], own: &SourceTensors, base: &SourceTensors) -> Option<String> {
     let fits = |key: &&String| {
         let module = key.strip_suffix(".weight").and_then(|path| path.rsplit('.').next());
         module.is_some_and(|module| modules.contains(&module))
@@ -24,7 +21,7 @@ fn weight_of(modules: &[&str], own: &Tensors, base: &Tensors) -> Option<String> 
     own.keys().chain(base.keys()).filter(fits).min_by_key(|key| key.len()).cloned()
 }
 
-fn are_equal(a: &Source, b: &Source) -> Result<bool> {
+fn are_equal(a: &SourceTensor, b: &SourceTensor) -> Result<bool> {
     let is_alike = a.expr.dtype == b.expr.dtype && a.expr.shape == b.expr.shape;
     Ok(is_alike && is_same_in(&a.expr, &b.expr, [Rect::whole(&a.expr.shape)])?)
 }
@@ -32,8 +29,8 @@ fn are_equal(a: &Source, b: &Source) -> Result<bool> {
 /// Gives the head's key, if it may be added to a base that stores only the embedding. `config` is
 /// the one that the result will have.
 pub(super) fn keep_tied(
-    own: &mut Tensors,
-    base: &Tensors,
+    own: &mut SourceTensors,
+    base: &SourceTensors,
     config: Option<&Json>,
 ) -> Result<Option<String>> {
     let head = weight_of(&["lm_head"], own, base);

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use serde_json::Value as Json;
 
-use super::tensors::Output;
-use crate::checkpoint::expr::Step;
-use crate::checkpoint::formats::companions::CONFIG;
+use super::converted::ConvertedTensor;
+use crate::checkpoint::expr::ExprOp;
+use crate::checkpoint::formats::model_config::CONFIG;
 use crate::checkpoint::quant::config::{Claim, TEXT_CONFIGS};
 use crate::error::ensure;
 use crate::shard::layout::is_expert_weight;
@@ -29,8 +29,8 @@ fn type_among(config: &Json, types: &[&'static str]) -> Option<&'static str> {
 }
 
 /// Whether transformers must be told to dequantise the model, as it would fail to build FP8 experts.
-pub(super) fn must_dequantize(outputs: &[Output], config: &Json) -> bool {
-    let is_left_apart = |output: &Output| {
+pub(super) fn must_dequantize(outputs: &[ConvertedTensor], config: &Json) -> bool {
+    let is_left_apart = |output: &ConvertedTensor| {
         let name = output.key.trim_end_matches(".weight").rsplit('.').next().unwrap_or_default();
         is_expert_matrix(output) && output.expr.shape.len() == 2 && !GATHERED.contains(&name)
     };
@@ -38,7 +38,7 @@ pub(super) fn must_dequantize(outputs: &[Output], config: &Json) -> bool {
         || outputs.iter().any(|output| output.weight().is_some() && is_left_apart(output))
 }
 
-pub(super) fn is_expert_matrix(output: &Output) -> bool {
+pub(super) fn is_expert_matrix(output: &ConvertedTensor) -> bool {
     is_expert_weight(&output.key, &output.expr.shape)
 }
 
@@ -50,7 +50,7 @@ pub(super) fn experts_module(key: &str) -> String {
 }
 
 /// Refuses FP8 weights that transformers would load with wrong values, with or without a GPU.
-pub(super) fn check_fp8(outputs: &[Output], config: &Json, claim: &Claim) -> Result<()> {
+pub(super) fn check_fp8(outputs: &[ConvertedTensor], config: &Json, claim: &Claim) -> Result<()> {
     let refuse = |key: &str, cause: String| {
         let message = format!("transformers would load {key:?} wrongly, as {cause}. {CURE}");
         Err(Error::new(ErrorKind::Argument, message))
@@ -61,7 +61,7 @@ pub(super) fn check_fp8(outputs: &[Output], config: &Json, claim: &Claim) -> Res
         let Some((key, description)) = output.weight() else { continue };
         let is_expert = is_expert_weight(key, &description.shape);
         // DeepSeek-V3 is published with short blocks in its attention, and must come back as it was.
-        let may_be_ours = is_expert || matches!(output.expr.step, Step::Quantize { .. });
+        let may_be_ours = is_expert || matches!(output.expr.op, ExprOp::Quantize { .. });
         let block = description.fixed_block();
         let is_short = |block: [usize; 2]| {
             let mut sides = description.shape.iter().zip(block);
@@ -84,7 +84,7 @@ pub(super) fn check_fp8(outputs: &[Output], config: &Json, claim: &Claim) -> Res
         quantized_experts.extend(is_expert.then(|| experts_module(key)));
     }
     let plain = outputs.iter().filter(|output| output.member.is_none() && is_expert_matrix(output));
-    for Output { key, expr, .. } in plain {
+    for ConvertedTensor { key, expr, .. } in plain {
         ensure!(
             !quantized_experts.contains(&experts_module(key)),
             "{key:?} is {}, but transformers takes all of a layer's experts for FP8 if some are: \

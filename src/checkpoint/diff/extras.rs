@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value as Json;
 
-use super::Diff;
+use super::report::Diff;
 use crate::Result;
 use crate::checkpoint::data_file::{Content, DataFile};
 use crate::checkpoint::formats::companions::MAX_ATTACHMENT_BYTES;

@@ -1,77 +1,22 @@
 //! Comparing two checkpoints.
 
 mod extras;
+mod report;
+
+pub use report::{Diff, Difference};
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::expr::{Expr, is_castable};
+use super::dtypes::is_castable;
+use super::expr::Expr;
 use super::plan::{batches, fill, read_box};
 use super::{Checkpoint, TensorInfo};
 use crate::device::zeroed_vec;
-use crate::shard::names::natural_order;
-use crate::shard::rect::{Rect, row_major};
+use crate::shard::rect::Rect;
 use crate::{DType, Result};
 
 const BATCH_BYTES: usize = 16 << 20;
-
-/// What [`Checkpoint::diff`] has found, sorted by key.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Diff {
-    differences: Vec<Difference>,
-    notes: Vec<Difference>,
-}
-
-impl Diff {
-    /// Whether there are no [`differences`](Self::differences).
-    pub fn is_equal(&self) -> bool {
-        self.differences.is_empty()
-    }
-
-    /// The tensors, values and files that differ, or that one side lacks.
-    pub fn differences(&self) -> &[Difference] {
-        &self.differences
-    }
-
-    /// What only one side has, but makes it no other model: documentation, a safetensors file that
-    /// no index names, a block size, or what a single safetensors file has no place for.
-    pub fn notes(&self) -> &[Difference] {
-        &self.notes
-    }
-
-    fn add(&mut self, key: &str, text: String, is_note: bool) {
-        let list = if is_note { &mut self.notes } else { &mut self.differences };
-        list.push(Difference { key: key.into(), text });
-    }
-
-    fn sorted(mut self) -> Self {
-        for list in [&mut self.differences, &mut self.notes] {
-            list.sort_by(|a, b| natural_order(&a.key, &b.key));
-        }
-        self
-    }
-}
-
-/// One way in which two checkpoints differ. It displays as a line that names the key.
-#[derive(Clone, Debug)]
-pub struct Difference {
-    key: String,
-    text: String,
-}
-
-impl Difference {
-    /// The key of the tensor or the value, or the name of the file.
-    pub fn key(&self) -> &str {
-        &self.key
-    }
-}
-
-impl fmt::Display for Difference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.key, self.text)
-    }
-}
 
 /// A tensor that both sides have with one type and shape.
 struct Pair<'a> {
@@ -93,8 +38,9 @@ impl Checkpoint {
 
     /// Compares only the whole tensors, bit for bit, whatever their layouts and formats.
     pub fn diff_tensors(&self, other: &Self) -> Result<Diff> {
-        self.check_members().and_then(|()| other.check_members())?;
-        let (mut found, mut pairs) = (Diff::default(), Vec::new());
+        self.check_zip_checksums().and_then(|()| other.check_zip_checksums())?;
+        let mut found = Diff::default();
+        let mut pairs = Vec::new();
         let mut add = |key: &str, text, is_note| found.add(key, text, is_note);
         let only_in =
             |first: bool| format!("only in {:?}", if first { &self.path } else { &other.path });
@@ -117,7 +63,8 @@ impl Checkpoint {
                 [Some(x), Some(y)] => add(key, format!("blocks of {x:?} against {y:?}"), false),
                 [x, _] => add(key, format!("a block size {}", only_in(x.is_some())), true),
             }
-            let (info, sides) = (self.tensor(key)?, [x, y].map(Expr::stored));
+            let info = self.tensor(key)?;
+            let sides = [x, y].map(Expr::stored);
             pairs.push(Pair { info, sides, differing: 0, first: Vec::new(), largest: 0.0 });
         }
         compare(&mut pairs, self)?;
@@ -160,10 +107,7 @@ impl Pair<'_> {
         let differing =
             || elements.clone().enumerate().filter(|(_, (a, b))| a != b).map(|(i, _)| i);
         if let Some(first) = differing().next().filter(|_| self.differing == 0) {
-            let strides = row_major(&rect.shape, 1);
-            self.first = (0..rect.axes())
-                .map(|axis| rect.offset[axis] + first / strides[axis] % rect.shape[axis])
-                .collect();
+            self.first = rect.coordinates(first).to_vec();
         }
         self.differing += differing().count();
         if is_castable(dtype) {

@@ -7,20 +7,20 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::json::ExtrasJson;
-use super::{model_files, switch};
+use super::{journal, model_files};
 use crate::Result;
-use crate::checkpoint::catalog::{Catalog, Checksums, DataFile, Extras};
+use crate::checkpoint::catalog::{Catalog, Extras};
+use crate::checkpoint::data_file::{Checksums, DataFile};
 use crate::checkpoint::error::unsupported;
 use crate::checkpoint::files;
 use crate::shard::rect::Dims;
 
-pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const STATE: &str = "fused-moe.state.json";
 pub(crate) const MAX_ATTACHMENT_BYTES: u64 = 256 << 20;
 const MAX_STATE_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
-struct State {
+struct StateFile {
     version: u64,
     #[serde(flatten)]
     extras: ExtrasJson,
@@ -39,7 +39,7 @@ pub(crate) fn state_file(
     degrees: BTreeMap<String, Dims>,
 ) -> Option<Vec<u8>> {
     let needed = extras != Extras::default() || !blocks.is_empty() || !degrees.is_empty();
-    let state = needed.then(|| State { version: 1, extras: extras.into(), blocks, degrees })?;
+    let state = needed.then(|| StateFile { version: 1, extras: extras.into(), blocks, degrees })?;
     Some(serde_json::to_vec_pretty(&state).expect("every key is a string"))
 }
 
@@ -49,7 +49,7 @@ pub(super) fn add(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Res
     if names.iter().any(|name| name == STATE) {
         paths.insert(STATE.into(), folder.join(STATE));
     }
-    for (name, place) in switch::misplaced(&catalog.index)? {
+    for (name, place) in journal::misplaced(&catalog.index)? {
         match place.filter(|_| name == STATE || !model_files::is_reserved(&name)) {
             Some(path) => paths.insert(name, path),
             None => paths.remove(&name),
@@ -65,7 +65,8 @@ pub(super) fn add(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Res
         catalog.attachments.insert(name, DataFile::new(path, len, None, Checksums::None));
     }
     if let Some(path) = &state {
-        let State { version, extras, blocks, degrees } = files::read_json(path, MAX_STATE_BYTES)?;
+        let StateFile { version, extras, blocks, degrees } =
+            files::read_json(path, MAX_STATE_BYTES)?;
         if version != 1 {
             return Err(unsupported(
                 path,

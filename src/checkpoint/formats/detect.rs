@@ -3,10 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::format::Format;
 use super::model_files::ADAPTER;
 use super::native::MANIFEST;
 use super::sharded::is_pickle_or_archive;
-use super::{Format, companions, downloads, hf, native, paddle, safetensors, torch};
+use super::{companions, downloads, hf, native, paddle, safetensors, torch};
 use crate::Result;
 use crate::checkpoint::catalog::Catalog;
 use crate::checkpoint::error::{OnPath, unsupported};
@@ -47,12 +48,12 @@ fn open_folder(folder: &Path, chosen: Option<&str>) -> Result<(PathBuf, Catalog)
     let mut found = open_foreign(folder, &names, chosen).map_err(explain)?;
     if found.is_none() && chosen.is_none() {
         native::unfinished(folder, &names).map_or(Ok(()), Err)?;
-        let run = native::Run::list(folder)?;
+        let run = native::RunFolder::list(folder)?;
         if run.finished().next().is_none() {
             found = open_lone_file(folder, &names).map_err(explain)?;
         }
         if found.is_none()
-            && run.steps.iter().any(|step| step.status != native::Status::Export)
+            && run.steps.iter().any(|step| step.status != native::StepStatus::Export)
             && let Some((step, catalog)) = run.open_latest()?
         {
             return Ok((native::step_folder(folder, step), catalog));
@@ -93,11 +94,6 @@ fn open_adapter(folder: &Path, names: &[String], chosen: Option<&str>) -> Result
     is_there.then(|| hf::open_file(&folder.join(ADAPTER), Format::HuggingFace)).transpose()
 }
 
-/// Whether a reader may start from a file of this name.
-pub(crate) fn is_index(name: &str) -> bool {
-    [MANIFEST, hf::INDEX, hf::SINGLE, ADAPTER].contains(&name) || name.ends_with(".metadata")
-}
-
 /// A model under another name than the usual ones.
 fn open_lone_file(folder: &Path, names: &[String]) -> Result<Option<Catalog>> {
     let ending = |end: &str| {
@@ -126,35 +122,4 @@ fn why_not(folder: &Path, names: &[String]) -> String {
     } else {
         "it holds no checkpoint".into()
     }
-}
-
-/// The files of the foreign checkpoint in a folder, its index first. They are to be deleted, so a
-/// name is not enough: a file must also begin as one of that name does.
-pub(crate) fn foreign_files(folder: &Path, names: &[String]) -> Result<Vec<String>> {
-    let is_binary = |name: &&String| name.ends_with(".metadata") || name.ends_with(".distcp");
-    let is_genuine = |name: &String| match name.ends_with(".safetensors") {
-        true => safetensors::has_signature(&folder.join(name)).unwrap_or(true),
-        false => !is_binary(&name) || is_pickle_or_archive(&folder.join(name)),
-    };
-    let mut genuine = names.to_vec();
-    genuine.retain(is_genuine);
-    let paddle = paddle::files_among(&genuine);
-    let indexes: Vec<_> = paddle.iter().filter(|name| name.ends_with(".metadata")).collect();
-    if indexes.len() > 1 {
-        return Err(unsupported(
-            folder,
-            format_args!(
-                "it holds several checkpoints, {indexes:?}, and only one is ever replaced"
-            ),
-        ));
-    }
-    // transformers would read these whatever they hold.
-    let hf = hf::files_among(folder, names);
-    let mut all = [paddle, torch::files_among(&genuine), hf].concat();
-    let named = |wanted: &'static str| names.iter().filter(move |name| *name == wanted).cloned();
-    if !all.iter().any(|name| is_index(name)) {
-        all.splice(..0, named(ADAPTER));
-    }
-    all.extend(named(companions::STATE));
-    Ok(all)
 }

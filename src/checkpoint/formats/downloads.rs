@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::native::SaveId;
 use crate::checkpoint::catalog::Catalog;
-use crate::checkpoint::error::{damaged, unsupported};
+use crate::checkpoint::error::{damaged, unsupported, with_hint};
 use crate::checkpoint::files;
 use crate::{Error, ErrorKind, Result};
 
@@ -30,10 +30,9 @@ pub(super) fn unfinished(folder: &Path) -> Option<PathBuf> {
 /// Adds the likely cause to an error about damage in this folder.
 pub(super) fn explain(error: Error, folder: &Path) -> Error {
     match (error.kind() == ErrorKind::Damaged).then(|| unfinished(folder)).flatten() {
-        Some(sign) => Error::new(
-            error.kind(),
-            format!("{error}; a download has not finished: there is {sign:?}"),
-        ),
+        Some(sign) => {
+            with_hint(error, format_args!("a download has not finished: there is {sign:?}"))
+        }
         None => error,
     }
 }

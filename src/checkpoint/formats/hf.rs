@@ -8,15 +8,17 @@ use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Value as Json, json};
 
-use super::companions::{CONFIG, MAX_ATTACHMENT_BYTES};
+use super::companions::MAX_ATTACHMENT_BYTES;
 use super::model_config;
+use super::model_config::CONFIG;
 use super::native::{MANIFEST, MARK};
-use super::safetensors::{self, Entry};
+use super::safetensors::{self, HeaderEntry};
 use super::sharded::SHARDING;
 use crate::checkpoint::Format;
 use crate::checkpoint::catalog::{
-    Builder, Catalog, Checksums, DataFile, Listing, Order, StoredPiece, check_count,
+    Catalog, CatalogBuilder, Listing, Order, StoredPiece, check_count,
 };
+use crate::checkpoint::data_file::{Checksums, DataFile};
 use crate::checkpoint::error::{damaged, missing, unsupported};
 use crate::checkpoint::files::{beside, is_plain_name, parse_json, read_range, read_small};
 use crate::checkpoint::output::{OutputFile, OutputTensor, fill_files};
@@ -31,20 +33,20 @@ pub(crate) const WEIGHTS_KEY: &str = "transformers_weights";
 const MAX_INDEX_BYTES: u64 = 1 << 30;
 
 #[derive(Deserialize)]
-struct Index<T> {
+struct IndexJson<T> {
     weight_map: T,
 }
 
 /// The number of a map's entries.
-struct Count(usize);
+struct MapLen(usize);
 
-impl<'de> Deserialize<'de> for Count {
+impl<'de> Deserialize<'de> for MapLen {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         from.deserialize_map(Self(0))
     }
 }
 
-impl<'de> Visitor<'de> for Count {
+impl<'de> Visitor<'de> for MapLen {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -62,8 +64,8 @@ impl<'de> Visitor<'de> for Count {
 /// The file of each key. They are counted before they take any memory.
 fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     let bytes = read_small(path, MAX_INDEX_BYTES)?;
-    check_count(path, parse_json::<Index<Count>>(path, &bytes)?.weight_map.0)?;
-    Ok(parse_json::<Index<_>>(path, &bytes)?.weight_map)
+    check_count(path, parse_json::<IndexJson<MapLen>>(path, &bytes)?.weight_map.0)?;
+    Ok(parse_json::<IndexJson<_>>(path, &bytes)?.weight_map)
 }
 
 /// Whether a name is of the form `model-00001-of-00004.safetensors`.
@@ -128,7 +130,7 @@ pub(crate) fn open(
 }
 
 pub(crate) fn open_file(path: &Path, format: Format) -> Result<Catalog> {
-    let mut builder = Builder::default();
+    let mut builder = CatalogBuilder::default();
     builder.tensors = add_file(&mut builder, path)?;
     builder.finish(format, path)
 }
@@ -138,7 +140,8 @@ fn open_index(index: &Path) -> Result<Catalog> {
     for (key, name) in read_index(index)? {
         keys_by_file.entry(name).or_default().push(key);
     }
-    let (mut builder, mut unlisted) = (Builder::default(), Vec::new());
+    let mut builder = CatalogBuilder::default();
+    let mut unlisted = Vec::new();
     let mut faults = Vec::new();
     for (name, keys) in keys_by_file {
         let path = beside(index, &name)?;
@@ -156,11 +159,10 @@ fn open_index(index: &Path) -> Result<Catalog> {
         unlisted.extend(found);
         check_count(index, builder.tensors.len() + unlisted.len())?;
     }
-    if let Some(first) = faults.first() {
-        return Err(Error::new(
-            first.kind(),
-            faults.iter().map(Error::to_string).collect::<Vec<_>>().join("\n"),
-        ));
+    if !faults.is_empty() {
+        let message = faults.iter().map(Error::to_string).collect::<Vec<_>>().join("\n");
+        let first = faults.swap_remove(0);
+        return Err(Error::with_source(first.kind(), message, first));
     }
     // transformers loads all that the files hold.
     for (key, listing) in unlisted {
@@ -204,7 +206,7 @@ fn check_copies(files: &[DataFile], key: &str, copies: [&Listing; 2]) -> Result<
     Ok(())
 }
 
-fn add_file(builder: &mut Builder, path: &Path) -> Result<BTreeMap<String, Listing>> {
+fn add_file(builder: &mut CatalogBuilder, path: &Path) -> Result<BTreeMap<String, Listing>> {
     let header = safetensors::read_header(path, &[MARK, SHARDING])?;
     if header.metadata.contains_key(MARK) {
         let cause = format_args!(
@@ -220,7 +222,7 @@ fn add_file(builder: &mut Builder, path: &Path) -> Result<BTreeMap<String, Listi
     }
     let data = DataFile::new(path.to_owned(), header.file_len, None, Checksums::None);
     let file = builder.add_file(data);
-    let listing = |Entry { name, dtype, shape, bytes }| {
+    let listing = |HeaderEntry { name, dtype, shape, bytes }| {
         let piece = StoredPiece { rect: Rect::whole(&shape), order: Order::RowMajor, file, bytes };
         (name, Listing::new(dtype, &shape, vec![piece]))
     };
@@ -265,7 +267,8 @@ pub(crate) fn write(
     };
     let is_free = |&digits: &usize| (0..count).all(|i| !taken.contains(&name(i, digits)));
     let digits = (5..).find(is_free).expect("only so many names are taken");
-    let (mut files, mut map) = (Vec::new(), BTreeMap::new());
+    let mut files = Vec::new();
+    let mut map = BTreeMap::new();
     for (i, group) in groups.into_iter().enumerate() {
         map.extend(group.iter().map(|(_, tensor)| (tensor.key, name(i, digits))));
         files.push(file(name(i, digits), numbers(group))?);

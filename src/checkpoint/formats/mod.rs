@@ -3,7 +3,10 @@
 pub(crate) mod companions;
 mod detect;
 mod downloads;
+mod foreign;
+mod format;
 pub(crate) mod hf;
+pub(crate) mod journal;
 mod json;
 pub(crate) mod model_config;
 pub(crate) mod model_files;
@@ -13,41 +16,8 @@ mod pickle;
 pub(crate) mod safetensors;
 mod selection;
 mod sharded;
-pub(crate) mod switch;
 pub(crate) mod torch;
 
-use std::fmt;
-
-pub(crate) use detect::{foreign_files, is_index, open};
-
-/// The format of a checkpoint.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Format {
-    /// This crate's: safetensors files and a manifest with checksums.
-    #[default]
-    Native,
-    /// A Hugging Face folder.
-    HuggingFace,
-    /// A single safetensors file.
-    Safetensors,
-    /// Paddle's FlexCheckpoint, with pickle or safetensors data.
-    Paddle,
-    /// PyTorch's distributed checkpoint.
-    TorchDcp,
-    /// PyTorch's sharded safetensors files, which have no index.
-    TorchSafetensors,
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Native => "fused-moe",
-            Self::HuggingFace => "Hugging Face",
-            Self::Safetensors => "safetensors",
-            Self::Paddle => "Paddle FlexCheckpoint",
-            Self::TorchDcp => "PyTorch DCP",
-            Self::TorchSafetensors => "PyTorch sharded safetensors",
-        })
-    }
-}
+pub(crate) use detect::open;
+pub(crate) use foreign::{foreign_files, is_index};
+pub use format::Format;

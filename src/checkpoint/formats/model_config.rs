@@ -8,6 +8,7 @@ use crate::Result;
 use crate::checkpoint::error::damaged;
 use crate::checkpoint::files::parse_json;
 
+pub(crate) const CONFIG: &str = "config.json";
 const NON_FINITE: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 
 /// The string that stands for one of [`NON_FINITE`] in a parsed configuration, as JSON text.

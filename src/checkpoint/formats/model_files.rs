@@ -9,9 +9,8 @@ use wildmatch::WildMatch;
 
 use super::native::{MANIFEST, SaveId};
 use super::{paddle, safetensors};
-use crate::checkpoint::Format;
 use crate::checkpoint::catalog::Catalog;
-use crate::checkpoint::files;
+use crate::checkpoint::{Format, files};
 
 /// Where PEFT looks for an adapter.
 pub(crate) const ADAPTER: &str = "adapter_model.safetensors";

@@ -12,7 +12,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::de::{self, MapAccess, Visitor};
 
 use super::selection::{self, Selection};
-use crate::checkpoint::error::{OnPath, damaged, unsupported};
+use crate::checkpoint::error::{OnPath, caused_by, damaged, unsupported};
 use crate::checkpoint::files;
 use crate::checkpoint::output::{OutputFile, OutputTensor, Segment};
 use crate::shard::rect::{Rect, checked_bytes};
@@ -64,11 +64,11 @@ pub(crate) struct Header {
     /// The entries that were asked for.
     pub metadata: HashMap<String, String>,
     /// In the order of their data.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<HeaderEntry>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Entry {
+pub(crate) struct HeaderEntry {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
@@ -97,7 +97,8 @@ impl<'de> Visitor<'de> for HeaderReader<'_> {
     }
 
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
-        let (mut metadata, mut tensors) = (None, BTreeMap::new());
+        let mut metadata = None;
+        let mut tensors = BTreeMap::new();
         let is_wanted = |key: &str| self.metadata_keys.contains(&key);
         while let Some(key) = map.next_key::<String>()? {
             if key == METADATA {
@@ -142,11 +143,12 @@ pub(crate) fn read_header(path: &Path, metadata_keys: &[&str]) -> Result<Header>
         &files::read_range(&file, path, 8..8 + len)?,
         HeaderReader { metadata_keys },
     )
-    .map_err(|error| invalid(&error))?;
+    .map_err(|error| caused_by(invalid(&error), error))?;
     let mut tensors = Vec::from_iter(tensors);
     tensors.sort_by_key(|(_, info)| info.data_offsets);
-    let header = Metadata::new(None, tensors).map_err(|error| invalid(&error))?;
-    let (start, whole) = (8 + len, (8 + len).saturating_add(header.data_len() as u64));
+    let header = Metadata::new(None, tensors).map_err(|error| caused_by(invalid(&error), error))?;
+    let start = 8 + len;
+    let whole = (8 + len).saturating_add(header.data_len() as u64);
     if file_len != whole {
         let short = if file_len < whole { "it is cut short: " } else { "" };
         let cause =
@@ -165,7 +167,7 @@ pub(crate) fn read_header(path: &Path, metadata_keys: &[&str]) -> Result<Header>
         checked_bytes(&shape, dtype)
             .map_err(|error| unsupported(path, format_args!("{name:?}: {error}")))?;
         let bytes = start + info.data_offsets.0 as u64..start + info.data_offsets.1 as u64;
-        entries.push(Entry { name, dtype, shape, bytes });
+        entries.push(HeaderEntry { name, dtype, shape, bytes });
     }
     entries.sort_unstable_by(|a, b| (a.bytes.start, &a.name).cmp(&(b.bytes.start, &b.name)));
     Ok(Header { file_len, metadata, entries })

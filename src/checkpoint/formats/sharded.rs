@@ -24,8 +24,10 @@ pub(super) fn in_parallel<T: Send, R: Send>(
 
 /// Adds a piece from the file at `path` to the tensor `key`, whose type it must have.
 pub(super) fn add_piece(
-    (key, listing): (&str, &mut Listing),
-    (dtype, piece): (DType, StoredPiece),
+    key: &str,
+    listing: &mut Listing,
+    dtype: DType,
+    piece: StoredPiece,
     path: &Path,
 ) -> Result<()> {
     if listing.dtype != dtype {

@@ -4,7 +4,7 @@ use super::resolve::Task;
 use crate::checkpoint::expr::Expr;
 use crate::checkpoint::plan::{Plan, batches, check_quantizable, fill};
 use crate::device::{Place, Staging};
-use crate::shard::entry::{Entry, Held};
+use crate::shard::entry::{Entry, LocalShard};
 use crate::shard::memory::Memory;
 use crate::{
     Context, DType, F8E4M3, F8E5M2, Fp8, Matrix, QuantizedViewMut, Result, View, ViewMut, ops,
@@ -12,27 +12,28 @@ use crate::{
 
 /// Tasks for which every element is stored, in files that are there and of the right length.
 #[derive(Default)]
-pub(super) struct Proved<'a> {
+pub(super) struct LoadPlan<'a> {
     /// What goes straight into host memory.
     direct: Plan<'a>,
-    uploads: Vec<(&'a Expr, Held)>,
+    uploads: Vec<(&'a Expr, LocalShard)>,
     quantized: Vec<(&'a Entry, &'a Expr)>,
 }
 
-impl<'a> Proved<'a> {
+impl<'a> LoadPlan<'a> {
     pub fn new(tasks: &'a [Task<'a>]) -> Result<Self> {
-        let (mut this, mut trial) = (Self::default(), Plan::default());
+        let mut this = Self::default();
+        let mut trial = Plan::default();
         for Task { entry, expr, quantize } in tasks {
-            let held = entry.held();
+            let shards = entry.shards();
             if !quantize && entry.data.place == Place::Host {
-                held.iter().try_for_each(|held| this.direct.add(expr, held))?;
+                shards.iter().try_for_each(|shard| this.direct.add(expr, shard))?;
                 continue;
             }
-            held.iter().try_for_each(|held| trial.add_trial(expr, held.rect.clone()))?;
+            shards.iter().try_for_each(|shard| trial.add_trial(expr, shard.rect.clone()))?;
             if *quantize {
                 this.quantized.push((entry, expr));
             } else {
-                this.uploads.extend(held.into_iter().map(|held| (expr, held)));
+                this.uploads.extend(shards.into_iter().map(|shard| (expr, shard)));
             }
         }
         this.direct.check_files().and_then(|()| trial.check_files())?;
@@ -58,7 +59,7 @@ impl<'a> Proved<'a> {
 ///
 /// # Safety
 /// The boxes must be lent for writing.
-unsafe fn upload(ctx: &Context, boxes: &[(&Expr, Held)]) -> Result<()> {
+unsafe fn upload(ctx: &Context, boxes: &[(&Expr, LocalShard)]) -> Result<()> {
     let mut staging = Staging::new(ctx);
     for batch in
         batches(boxes.iter().map(|both| (both, both.0, both.1.rect.clone())), Staging::BYTES)
@@ -68,11 +69,11 @@ unsafe fn upload(ctx: &Context, boxes: &[(&Expr, Held)]) -> Result<()> {
             buffer,
             batch.iter().map(|((expr, _), rect, bytes)| (*expr, rect.clone(), bytes.start)),
         )?;
-        for ((_, held), rect, bytes) in batch {
+        for ((_, shard), rect, bytes) in batch {
             let staged =
-                Held::packed(rect.clone(), held.dtype, Memory::reading(buffer), bytes.start);
+                LocalShard::packed(rect.clone(), shard.dtype, Memory::reading(buffer), bytes.start);
             // SAFETY: the buffer is borrowed, and the caller vouches for the box.
-            unsafe { staged.copy_to(ctx, &held.part(rect)) }?;
+            unsafe { staged.copy_to(ctx, &shard.part(rect)) }?;
         }
     }
     Ok(())
@@ -86,16 +87,18 @@ unsafe fn quantize<Q: Fp8>(ctx: &Context, entry: &Entry, values: &Expr) -> Resul
     let Some((scales, scheme)) = entry.scales.filter(|_| !entry.share.is_empty()) else {
         return Ok(());
     };
-    let (cpu, shape) = (Context::cpu(), [entry.data.rows / scheme.members(), entry.data.cols]);
+    let cpu = Context::cpu();
+    let shape = [entry.data.rows / scheme.members(), entry.data.cols];
     let ctx = if entry.data.place == Place::Host { &cpu } else { ctx };
-    let (mut host, len) = (Matrix::<f32>::zeros(&cpu, shape)?, shape[0] * shape[1]);
+    let mut host = Matrix::<f32>::zeros(&cpu, shape)?;
+    let len = shape[0] * shape[1];
     for member in 0..scheme.members() {
         let share = entry.share.clone().flattened(member * len..(member + 1) * len)?;
         let target =
             Entry::new(entry.key.clone(), share, host.view_mut().reshape([1, len])?.region, true)?;
         let tasks = [Task::copy(&target, values.clone())];
         // SAFETY: the target is `host`, which is not used meanwhile.
-        unsafe { Proved::new(&tasks)?.run(&cpu) }?;
+        unsafe { LoadPlan::new(&tasks)?.run(&cpu) }?;
         check_quantizable(host.view().as_slice()?, values)?;
         let uploaded = ctx
             .is_cuda()

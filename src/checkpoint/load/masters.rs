@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::resolve::Task;
-use crate::checkpoint::expr::{Expr, Step};
+use crate::checkpoint::expr::{Expr, ExprOp};
 use crate::optim::keys::MASTER;
 use crate::shard::entry::Entry;
 use crate::{DType, Result};
@@ -44,5 +44,5 @@ fn counterpart<'a>(entry: &Entry, values: &HashMap<&str, &'a Expr>) -> Option<&'
 }
 
 fn before_rounding(weight: &Expr) -> &Expr {
-    if matches!(weight.step, Step::Cast { .. }) { &weight.inputs[0] } else { weight }
+    if matches!(weight.op, ExprOp::Cast { .. }) { &weight.inputs[0] } else { weight }
 }

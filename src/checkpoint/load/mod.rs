@@ -2,95 +2,28 @@
 
 mod fill;
 mod masters;
-pub(super) mod members;
 mod names;
+mod options;
 mod problems;
 mod resolve;
 pub(super) mod ties;
+pub(super) mod zip_checksums;
 
-use std::collections::BTreeSet;
+pub use options::LoadOptions;
 
-use fill::Proved;
-use problems::Problems;
-use resolve::Resolver;
-use ties::Tie;
-use wildmatch::WildMatch;
-
-use super::catalog::{Catalog, Stored};
+use super::catalog::Catalog;
 use super::interleaved::check_load;
-use super::{Checkpoint, Format, Rules};
+use super::stored::StoredTensor;
+use super::{Checkpoint, Format};
 use crate::comm::Communicator;
 use crate::comm::messages::{agree, all_gather, settle};
 use crate::error::mismatch;
 use crate::shard::{Share, StateDict};
 use crate::{Context, Dyn, Result, ViewMut};
-
-/// The options of [`Checkpoint::load`]. By default, keys, shapes and types must all match.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct LoadOptions {
-    subset: bool,
-    optional: Vec<WildMatch>,
-    /// The names of tied tensors, of which one is enough.
-    tied: BTreeSet<String>,
-    cast: bool,
-    allow_overflow: bool,
-    requantize: bool,
-    keep_interleaved: bool,
-    rules: Option<Rules>,
-    pub(crate) dry_run: bool,
-}
-
-impl LoadOptions {
-    /// Allows stored tensors that no rank wants, as when only the weights are loaded.
-    pub fn subset(self) -> Self {
-        Self { subset: true, ..self }
-    }
-
-    /// Allows the checkpoint to lack the keys that match a pattern with `*` and `?`. Their data
-    /// stays as it is, but a master follows its weight. Patterns add up.
-    pub fn optional(mut self, pattern: &str) -> Self {
-        self.optional.push(WildMatch::new(pattern));
-        self
-    }
-
-    /// Allows casts among f16, bf16, f32 and f64, to nearest even, and from quantised weights with
-    /// their scales. A finite value that would become infinite is an error.
-    pub fn cast(self) -> Self {
-        Self { cast: true, ..self }
-    }
-
-    /// Lets a [cast](Self::cast) turn a value that is too large into infinity.
-    pub fn allow_overflow(self) -> Self {
-        Self { allow_overflow: true, ..self }
-    }
-
-    /// Where a [quantised entry](StateDict::insert_quantized_mut) cannot take stored codes and
-    /// scales as they are, quantises the stored values anew by the entry's scheme. That rounds again.
-    pub fn requantize(self) -> Self {
-        Self { requantize: true, ..self }
-    }
-
-    /// Takes a fused gate and up that Paddle saved from several shards as it is, though its halves
-    /// alternate. Otherwise a rank can load only one of those shards, or needs a rule.
-    pub fn keep_interleaved(self) -> Self {
-        Self { keep_interleaved: true, ..self }
-    }
-
-    /// Makes the wanted tensors from the stored ones by these rules.
-    pub fn rules(self, rules: Rules) -> Self {
-        Self { rules: Some(rules), ..self }
-    }
-
-    /// Proves all that a load would, and writes nothing.
-    pub fn dry_run(self) -> Self {
-        Self { dry_run: true, ..self }
-    }
-
-    fn is_optional(&self, key: &str) -> bool {
-        self.tied.contains(key) || self.optional.iter().any(|pattern| pattern.matches(key))
-    }
-}
+use fill::LoadPlan;
+use problems::Problems;
+use resolve::Resolver;
+use ties::Tie;
 
 /// What a load left out.
 #[derive(Clone, Debug)]
@@ -102,11 +35,13 @@ pub struct LoadReport {
 
 impl LoadReport {
     /// The stored keys that no rank wanted.
+    #[doc(alias("unexpected_keys"))]
     pub fn unused(&self) -> &[String] {
         &self.unused
     }
 
     /// This rank's keys that got no value, being optional or added by a rule.
+    #[doc(alias("missing_keys"))]
     pub fn untouched(&self) -> &[String] {
         &self.untouched
     }
@@ -130,6 +65,7 @@ impl Checkpoint {
     ///
     /// An f16 or bf16 parameter `S` that is not stored is rounded from its f32 master `S.w_0`. An
     /// [optional](LoadOptions::optional) master that is not stored is set from the stored `S`.
+    #[doc(alias("load_state_dict", "load_checkpoint"))]
     pub fn load(
         &self,
         ctx: &Context,
@@ -171,7 +107,8 @@ impl Checkpoint {
             used.iter_mut().zip(bits).for_each(|(used, bits)| *used |= bits);
             problems.merge(found);
         }
-        let is_used = |tensor: &&Stored| used[tensor.number / 8] >> (tensor.number % 8) & 1 == 1;
+        let is_used =
+            |tensor: &&StoredTensor| used[tensor.number / 8] >> (tensor.number % 8) & 1 == 1;
         let stored = || self.catalog.tensors.values().map(|tensor| &**tensor);
         let unused = stored().filter(|tensor| !is_used(tensor));
         let unused: Vec<_> = unused.map(|tensor| tensor.key.clone()).collect();
@@ -180,13 +117,13 @@ impl Checkpoint {
         let tied = ties.iter().try_for_each(Tie::expect_equal);
         let wanted = tasks.iter().filter(|_| !options.keep_interleaved);
         let in_order = check_load(&self.catalog, wanted.map(|task| (&*task.entry, &task.expr)));
-        let proved = agree(comm, tied.and(in_order).and_then(|()| Proved::new(&tasks)))?;
+        let plan = agree(comm, tied.and(in_order).and_then(|()| LoadPlan::new(&tasks)))?;
         if self.format() == Format::TorchDcp && !options.dry_run {
-            let checked = members::check_dealt(comm, stored().filter(is_used));
+            let checked = zip_checksums::check_across_ranks(comm, stored().filter(is_used));
             agree(comm, checked)?;
         }
         // SAFETY: the state is borrowed uniquely, and every entry is writable.
-        agree(comm, if options.dry_run { Ok(()) } else { unsafe { proved.run(ctx) } })?;
+        agree(comm, if options.dry_run { Ok(()) } else { unsafe { plan.run(ctx) } })?;
         Ok(LoadReport { unused, untouched, warnings })
     }
 
@@ -232,13 +169,13 @@ impl Checkpoint {
         let mut state = StateDict::new();
         state.insert_mut(self.tensor(key)?.key(), share, data)?;
         state.entries[0].expect_usable(ctx, true)?;
-        let (mut resolver, mut tasks) =
-            (Resolver::new(&self.catalog, None, &options, None)?, Vec::new());
+        let mut resolver = Resolver::new(&self.catalog, None, &options, None)?;
+        let mut tasks = Vec::new();
         resolver.resolve(&state.entries[0], &mut tasks);
         resolver.problems.into_error(&self.path, &[], false).map_or(Ok(()), Err)?;
-        let boxes = Vec::from_iter(state.entries[0].held().into_iter().map(|held| held.rect));
-        tasks.iter().try_for_each(|task| members::check_boxes(&task.expr, &boxes))?;
+        let boxes = Vec::from_iter(state.entries[0].shards().into_iter().map(|shard| shard.rect));
+        tasks.iter().try_for_each(|task| zip_checksums::check_boxes(&task.expr, &boxes))?;
         // SAFETY: the state holds the unique borrow of the data.
-        unsafe { Proved::new(&tasks)?.run(ctx) }
+        unsafe { LoadPlan::new(&tasks)?.run(ctx) }
     }
 }

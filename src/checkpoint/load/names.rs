@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::checkpoint::catalog::{Catalog, Stored};
+use crate::checkpoint::catalog::Catalog;
+use crate::checkpoint::stored::StoredTensor;
 use crate::comm::Communicator;
 use crate::comm::messages::{all_gather, gather};
 use crate::error::mismatch;
@@ -38,12 +39,12 @@ pub(super) fn complete_table<'a>(
 pub(super) fn renamed<'a>(
     catalog: &'a Catalog,
     names: Option<&NameTable>,
-) -> Result<Cow<'a, BTreeMap<String, Arc<Stored>>>> {
+) -> Result<Cow<'a, BTreeMap<String, Arc<StoredTensor>>>> {
     let Some(names) = names.filter(|_| !catalog.extras.names.is_empty()) else {
         return Ok(Cow::Borrowed(&catalog.tensors));
     };
-    let (translator, mut tensors) =
-        (NameTable::translator(&catalog.extras.names, names)?, BTreeMap::new());
+    let translator = NameTable::translator(&catalog.extras.names, names)?;
+    let mut tensors = BTreeMap::new();
     for (key, tensor) in &catalog.tensors {
         if let Some(twin) = tensors.insert(translator.key(key).into_owned(), tensor.clone()) {
             return Err(mismatch(format!(

@@ -4,19 +4,21 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::LoadOptions;
 use super::names::renamed;
+use super::options::LoadOptions;
 use super::problems::Problems;
-use crate::checkpoint::aoa::{Declared, Source};
-use crate::checkpoint::catalog::{Catalog, Stored};
-use crate::checkpoint::expr::{Expr, is_castable, is_fp8};
-use crate::checkpoint::quant::{Member, Role};
+use crate::checkpoint::aoa::{DeclaredTensor, SourceTensor};
+use crate::checkpoint::catalog::Catalog;
+use crate::checkpoint::dtypes::{is_castable, is_fp8};
+use crate::checkpoint::expr::Expr;
+use crate::checkpoint::quant::{Membership, Role};
 use crate::checkpoint::sources;
+use crate::checkpoint::stored::StoredTensor;
 use crate::comm::Communicator;
-use crate::comm::messages::{all_gather, gather};
+use crate::comm::messages::all_gather;
 use crate::error::mismatch;
-use crate::shard::census::{Tensor, census, describe};
 use crate::shard::entry::Entry;
+use crate::shard::metadata::{GlobalTensor, gather_shard_metadata, local_shard_metadata};
 use crate::shard::names::{SCALE_SUFFIX, other_spelling};
 use crate::shard::rect::Dims;
 use crate::shard::{NameTable, StateDict};
@@ -44,11 +46,12 @@ pub(super) fn destination(
     comm: &mut dyn Communicator,
     state: &StateDict<'_>,
 ) -> Result<Destination> {
-    let own = describe(&state.entries.iter().map(Cow::Borrowed).collect::<Vec<_>>()).0;
-    let declare =
-        |(key, tensor): (_, Tensor)| (key, (tensor.dtype, tensor.shape.clone(), tensor.degrees()));
-    let on_rank_0 = census(gather(comm, Ok(own))?.unwrap_or_default())
-        .map(|tensors| tensors.into_iter().map(declare).collect());
+    let own = local_shard_metadata(&state.entries.iter().map(Cow::Borrowed).collect::<Vec<_>>()).0;
+    let declare = |(key, tensor): (_, GlobalTensor)| {
+        (key, (tensor.dtype, tensor.shape.clone(), tensor.degrees()))
+    };
+    let on_rank_0 =
+        gather_shard_metadata(comm, own)?.map(|tensors| tensors.into_iter().map(declare).collect());
     Ok(all_gather(comm, on_rank_0)?.swap_remove(0))
 }
 
@@ -58,7 +61,7 @@ pub(super) struct Resolver<'a> {
     /// Whether a quantised weight is one tensor to the rules.
     parts_follow: bool,
     /// By the names of this run.
-    tensors: Cow<'a, BTreeMap<String, Arc<Stored>>>,
+    tensors: Cow<'a, BTreeMap<String, Arc<StoredTensor>>>,
     /// What the rules make, if there are any.
     ruled: Option<BTreeMap<String, Expr>>,
     seen: HashSet<usize>,
@@ -112,20 +115,18 @@ impl<'a> Resolver<'a> {
         let mut declared = BTreeMap::new();
         for (key, (dtype, shape, degrees)) in destination.iter().filter(|(key, _)| !is_scales(key))
         {
-            let (dtype, optional) = (
-                (!options.cast && !options.requantize).then_some(*dtype),
-                options.is_optional(key),
-            );
+            let dtype = (!options.cast && !options.requantize).then_some(*dtype);
+            let optional = options.is_optional(key);
             declared.insert(
                 key.clone(),
-                Declared { dtype, shape: shape.clone(), degrees: degrees.clone(), optional },
+                DeclaredTensor { dtype, shape: shape.clone(), degrees: degrees.clone(), optional },
             );
         }
         let mut applied = sources::apply(rules, catalog, &sources, Some(&declared))?;
         quantization.check_moves(&sources, applied.values.iter(), follow)?;
         let left_alone = declared.keys().filter(|key| !applied.values.contains_key(*key));
         let discarded = applied.removed.iter().chain(left_alone).filter_map(|key| sources.get(key));
-        for Source { expr, .. } in discarded {
+        for SourceTensor { expr, .. } in discarded {
             this.count(expr);
             this.count_parts(expr, |_| true);
         }
@@ -227,7 +228,8 @@ impl<'a> Resolver<'a> {
     }
 
     fn fit<'e>(&self, entry: &'e Entry, value: &Expr, tasks: &mut Vec<Task<'e>>) -> Result<()> {
-        let (dtype, shape) = (entry.dtype(), entry.share.global_shape());
+        let dtype = entry.dtype();
+        let shape = entry.share.global_shape();
         let differs = |cure: &str| {
             mismatch(format!(
                 "stored as {} {:?}, wanted as {dtype} {shape:?}{cure}",
@@ -235,7 +237,7 @@ impl<'a> Resolver<'a> {
             ))
         };
         let member = self.catalog.quantization.members.get(&value.first_source().key);
-        if let Some(Member::Unknown(unknown)) = member
+        if let Some(Membership::Unknown(unknown)) = member
             && value.dtype != dtype
             && !is_castable(value.dtype)
         {

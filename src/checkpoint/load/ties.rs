@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::LoadOptions;
+use super::options::LoadOptions;
 use super::resolve::{Resolver, Task};
 use crate::Result;
 use crate::checkpoint::expr::Expr;
@@ -39,7 +39,7 @@ pub(super) fn relax(
 pub(super) fn spelt_out<'a>(state: &StateDict<'a>) -> StateDict<'a> {
     let mut all = StateDict::new();
     all.entries.extend(state.entries.iter().cloned());
-    all.entries.extend(state.entries.iter().flat_map(Entry::twins));
+    all.entries.extend(state.entries.iter().flat_map(Entry::alias_entries));
     all
 }
 
@@ -57,10 +57,13 @@ impl<'a> Tie<'a> {
         options: &LoadOptions,
         tasks: &mut Vec<Task<'a>>,
     ) -> Self {
-        let twins = Vec::from_iter(entry.twins());
+        let alias_entries = Vec::from_iter(entry.alias_entries());
         let untouched = resolver.untouched.len();
         let mut found = Vec::new();
-        [entry].into_iter().chain(&twins).for_each(|named| resolver.resolve(named, &mut found));
+        [entry]
+            .into_iter()
+            .chain(&alias_entries)
+            .for_each(|named| resolver.resolve(named, &mut found));
         if resolver.untouched.split_off(untouched).len() == names(entry).count() {
             match names(entry).any(|name| options.is_optional(name)) {
                 true => resolver.untouched.push(entry.key.clone()),
@@ -77,7 +80,7 @@ impl<'a> Tie<'a> {
     pub fn expect_equal(&self) -> Result<()> {
         let [(key, value), others @ ..] = &self.stored[..] else { return Ok(()) };
         for (other_key, other) in others {
-            let boxes = self.entry.held().into_iter().map(|held| held.rect);
+            let boxes = self.entry.shards().into_iter().map(|shard| shard.rect);
             if !is_same_in(value, other, boxes)? {
                 return Err(mismatch(format!(
                     "{key:?} and {other_key:?} are tied here, but differ in the checkpoint: \

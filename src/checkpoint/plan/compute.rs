@@ -4,13 +4,13 @@ use rayon::prelude::*;
 
 use super::dequantize::dequantize;
 use super::{Computed, read_box};
-use crate::checkpoint::expr::{Expr, Step};
+use crate::checkpoint::expr::{Expr, ExprOp};
 use crate::device::zeroed_vec;
 use crate::error::mismatch;
-use crate::shard::entry::block_per_axis;
+
 use crate::shard::memory::Memory;
-use crate::shard::rect::{Dims, Rect, row_major};
-use crate::shard::walk::{self, Walk};
+use crate::shard::rect::{Dims, Rect, block_per_axis, row_major};
+use crate::shard::strided_copy::{self, StridedCopy};
 use crate::{
     Block, Context, DType, F8E4M3, Float, QuantizedViewMut, Recipe, Result, Scheme, View, ViewMut,
     bf16, ops,
@@ -30,13 +30,10 @@ impl<'a> Blocks<'a> {
         Self { sizes: block_per_axis(Block::B128x128.shape(), shape.len()), shape }
     }
 
-    /// The blocks that a walk over the codes, or else over the `scales`, touches.
-    fn touched(&self, walk: &Walk, scales: bool) -> Rect {
-        let hull = walk.hull();
-        let blocks = |axis| {
-            hull.offset[axis] / self.sizes[axis]..hull.range(axis).end.div_ceil(self.sizes[axis])
-        };
-        if scales { hull } else { (0..hull.axes()).map(blocks).collect() }
+    /// The blocks that a copy over the codes, or else over the `scales`, touches.
+    fn touched(&self, copy: &StridedCopy, scales: bool) -> Rect {
+        let bounds = copy.bounds();
+        if scales { bounds } else { bounds.blocks(&self.sizes) }
     }
 
     /// The elements of these blocks.
@@ -60,17 +57,17 @@ fn tiles(rect: &Rect, most: usize) -> impl Iterator<Item = Rect> {
 }
 
 /// The box of each input that a step needs for these elements.
-pub(super) fn inputs<'a>(expr: &'a Expr, walk: &Walk) -> Vec<(&'a Expr, Rect)> {
+pub(super) fn inputs<'a>(expr: &'a Expr, copy: &StridedCopy) -> Vec<(&'a Expr, Rect)> {
     let first = &expr.inputs[0];
-    match &expr.step {
-        Step::Dequantize(description) => {
-            let hull = walk.hull();
-            let cells = description.value_roles().map(|role| description.cells(role, &hull));
+    match &expr.op {
+        ExprOp::Dequantize(description) => {
+            let bounds = copy.bounds();
+            let cells = description.value_roles().map(|role| description.cells(role, &bounds));
             expr.inputs.iter().zip(cells).collect()
         }
-        &Step::Quantize { scales, .. } => {
+        &ExprOp::Quantize { scales, .. } => {
             let blocks = Blocks::of(first);
-            vec![(first, blocks.elements(&blocks.touched(walk, scales)))]
+            vec![(first, blocks.elements(&blocks.touched(copy, scales)))]
         }
         _ => Vec::new(),
     }
@@ -83,23 +80,23 @@ impl Computed<'_> {
         let expr = self.expr;
         let clip = |made: &Rect| {
             let mut parts = Vec::new();
-            self.walk.clip_to(made, &mut walk::into(&mut parts))?;
+            self.copy.clip_to(made, &mut strided_copy::into(&mut parts))?;
             Result::Ok(parts)
         };
-        let deliver = |parts: Vec<Walk>, made: &Rect, bytes: &[u8]| {
+        let deliver = |parts: Vec<StridedCopy>, made: &Rect, bytes: &[u8]| {
             let strides = row_major(&made.shape, expr.dtype.size());
             parts.into_iter().try_for_each(|part| {
-                let walk = part.flatten(&made.offset, 0, &strides);
+                let copy = part.flatten(&made.offset, 0, &strides);
                 // SAFETY: the bytes are borrowed, and the caller vouches for the target.
-                unsafe { self.target.fill(walk, Memory::reading(bytes), buffers, 0) }
+                unsafe { self.target.fill(copy, Memory::reading(bytes), buffers, 0) }
             })
         };
-        match &expr.step {
-            Step::Constant(bytes) => {
-                deliver(vec![self.walk.clone()], &Rect::whole(&expr.shape), bytes)?;
+        match &expr.op {
+            ExprOp::Constant(bytes) => {
+                deliver(vec![self.copy.clone()], &Rect::whole(&expr.shape), bytes)?;
             }
-            Step::Dequantize(description) => {
-                for tile in tiles(&self.walk.hull(), TILE_ELEMENTS) {
+            ExprOp::Dequantize(description) => {
+                for tile in tiles(&self.copy.bounds(), TILE_ELEMENTS) {
                     let parts = clip(&tile)?;
                     if !parts.is_empty() {
                         let values = dequantize(description, &expr.inputs, &tile)?;
@@ -107,11 +104,11 @@ impl Computed<'_> {
                     }
                 }
             }
-            &Step::Quantize { recipe, scales: makes_scales } => {
+            &ExprOp::Quantize { recipe, scales: makes_scales } => {
                 let input = &expr.inputs[0];
                 let blocks = Blocks::of(input);
                 let most = TILE_ELEMENTS / blocks.sizes.iter().product::<usize>();
-                for tile in tiles(&blocks.touched(&self.walk, makes_scales), most) {
+                for tile in tiles(&blocks.touched(&self.copy, makes_scales), most) {
                     let elements = blocks.elements(&tile);
                     let parts = clip(if makes_scales { &tile } else { &elements })?;
                     if parts.is_empty() {

@@ -1,30 +1,33 @@
 //! Plans: the copies that fill buffers with parts of tensors, found from metadata and proved whole.
 
+mod budget;
 mod compute;
 mod dequantize;
-mod meter;
 mod read;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub(crate) use compute::check_quantizable;
-use meter::Meter;
 use smallvec::{SmallVec, smallvec};
 
-use super::catalog::{DataFile, Stored};
-use super::expr::{Expr, Step, is_fp8};
+use super::data_file::DataFile;
+use super::dtypes::is_fp8;
+use super::expr::{Expr, ExprOp};
+use super::stored::StoredTensor;
 use crate::device::zeroed_vec;
 use crate::error::mismatch;
-use crate::shard::entry::Held;
+use crate::shard::entry::LocalShard;
 use crate::shard::memory::{Memory, copy_on_host};
 use crate::shard::rect::{Rect, row_major};
-use crate::shard::walk::Walk;
+use crate::shard::strided_copy::StridedCopy;
 use crate::{DType, Element, Error, ErrorKind, Result};
+use budget::PlanBudget;
+
+pub(crate) use compute::check_quantizable;
 
 /// Where some elements go.
 #[derive(Clone, Debug)]
-struct Target<'a> {
+struct CopyTarget<'a> {
     /// A position in [`Plan::buffers`].
     buffer: usize,
     /// The buffer's type, then that before each cast, back to the source's.
@@ -33,21 +36,21 @@ struct Target<'a> {
     checked: Option<&'a Expr>,
 }
 
-impl Target<'_> {
+impl CopyTarget<'_> {
     /// Copies and casts, as a part of a job that writes `job_bytes`.
     ///
     /// # Safety
-    /// What the walk names of `from` must be lent for reading, and of the buffer for writing.
+    /// What the copy names of `from` must be lent for reading, and of the buffer for writing.
     unsafe fn fill(
         &self,
-        walk: Walk,
+        copy: StridedCopy,
         from: Memory,
         buffers: &[Memory],
         job_bytes: usize,
     ) -> Result<()> {
         // SAFETY: the caller vouches for the same.
         let overflowed =
-            unsafe { copy_on_host(walk, from, buffers[self.buffer], &self.dtypes, job_bytes) };
+            unsafe { copy_on_host(copy, from, buffers[self.buffer], &self.dtypes, job_bytes) };
         let Some(cast) = self.checked.filter(|_| overflowed) else { return Ok(()) };
         let key = &cast.first_source().key;
         Err(mismatch(format!(
@@ -67,41 +70,45 @@ fn can_overflow(from: DType, to: DType) -> bool {
     range(to) < range(from)
 }
 
-/// The source of `walk` is the bytes of `file`.
+/// The source of `copy` is the bytes of `file`.
 #[derive(Debug)]
-struct Read<'a> {
+struct FileRead<'a> {
     file: &'a DataFile,
-    walk: Walk,
-    target: Target<'a>,
+    copy: StridedCopy,
+    target: CopyTarget<'a>,
 }
 
-/// The source of `walk` is `expr`, which a kernel makes of its inputs.
+/// The source of `copy` is `expr`, which a kernel makes of its inputs.
 #[derive(Debug)]
 struct Computed<'a> {
     expr: &'a Expr,
-    walk: Walk,
-    target: Target<'a>,
+    copy: StridedCopy,
+    target: CopyTarget<'a>,
 }
 
 /// Each element of each box that was added is the target of exactly one copy.
 #[derive(Debug, Default)]
 pub(crate) struct Plan<'a> {
     buffers: Vec<Memory>,
-    reads: Vec<Read<'a>>,
+    reads: Vec<FileRead<'a>>,
     computed: Vec<Computed<'a>>,
     /// Those that trials would read, by address.
     tried: BTreeMap<usize, &'a DataFile>,
-    meter: Meter,
+    budget: PlanBudget,
 }
 
 impl<'a> Plan<'a> {
     /// Adds the copies that fill a box of `expr`. Fails if a stored tensor lacks an element of it.
-    pub fn add(&mut self, expr: &'a Expr, held: &Held) -> Result<()> {
-        assert!(held.dtype == expr.dtype && held.rect.is_inside(&expr.shape));
+    pub fn add(&mut self, expr: &'a Expr, shard: &LocalShard) -> Result<()> {
+        assert!(shard.dtype == expr.dtype && shard.rect.is_inside(&expr.shape));
         let target =
-            Target { buffer: self.buffers.len(), dtypes: smallvec![expr.dtype], checked: None };
-        self.buffers.push(held.memory);
-        if held.rect.is_empty() { Ok(()) } else { self.trace(expr, held.walk(), Some(&target)) }
+            CopyTarget { buffer: self.buffers.len(), dtypes: smallvec![expr.dtype], checked: None };
+        self.buffers.push(shard.memory);
+        if shard.rect.is_empty() {
+            Ok(())
+        } else {
+            self.trace(expr, shard.copy_plan(), Some(&target))
+        }
     }
 
     /// Proves what [`add`](Self::add) would, and keeps no copies.
@@ -109,46 +116,51 @@ impl<'a> Plan<'a> {
         if rect.is_empty() {
             return Ok(());
         }
-        self.trace(expr, Walk::over(&rect, 0, &row_major(&rect.shape, 1)), None)
+        self.trace(expr, StridedCopy::over(&rect, 0, &row_major(&rect.shape, 1)), None)
     }
 
     /// Follows some elements of `expr` back to where they are stored. A trial has no target.
-    fn trace(&mut self, expr: &'a Expr, mut walk: Walk, target: Option<&Target<'a>>) -> Result<()> {
-        self.meter.step()?;
-        let mut parts: SmallVec<[(&Expr, Walk); 1]> = SmallVec::new();
+    fn trace(
+        &mut self,
+        expr: &'a Expr,
+        mut copy: StridedCopy,
+        target: Option<&CopyTarget<'a>>,
+    ) -> Result<()> {
+        self.budget.step()?;
+        let mut parts: SmallVec<[(&Expr, StridedCopy); 1]> = SmallVec::new();
         let input = || &expr.inputs[0];
-        match &expr.step {
-            Step::Stored(tensor) => return self.locate(tensor, &walk, target),
-            Step::Slice { axis, start } => {
-                walk.from[*axis] += start;
-                parts.push((input(), walk));
+        match &expr.op {
+            ExprOp::Stored(tensor) => return self.locate(tensor, &copy, target),
+            ExprOp::Slice { axis, start } => {
+                copy.from[*axis] += start;
+                parts.push((input(), copy));
             }
-            Step::Concat { axis, starts } => {
-                let extent = walk.extent(*axis);
+            ExprOp::Concat { axis, starts } => {
+                let extent = copy.extent(*axis);
                 let first = starts.partition_point(|&start| start <= extent.start) - 1;
                 let inputs = expr.inputs.iter().zip(starts).skip(first);
                 for (input, &start) in inputs.take_while(|(_, start)| **start < extent.end) {
-                    self.meter.step()?;
-                    walk.clip(*axis, start..start + input.shape[*axis], &mut |mut part| {
+                    self.budget.step()?;
+                    copy.clip(*axis, start..start + input.shape[*axis], &mut |mut part| {
                         part.from[*axis] -= start;
                         parts.push((input, part));
-                        self.meter.part(parts.len())
+                        self.budget.part(parts.len())
                     })?;
                 }
             }
-            Step::Permute { order } => parts.push((input(), walk.unpermute(order))),
-            Step::Reshape => walk.reshape(&expr.shape, &input().shape, &mut |part| {
+            ExprOp::Permute { order } => parts.push((input(), copy.unpermute(order))),
+            ExprOp::Reshape => copy.reshape(&expr.shape, &input().shape, &mut |part| {
                 parts.push((input(), part));
-                self.meter.part(parts.len())
+                self.budget.part(parts.len())
             })?,
-            Step::Weight(_) if is_fp8(expr.dtype) => parts.push((input(), walk)),
-            Step::Weight(_) => {
+            ExprOp::Weight(_) if is_fp8(expr.dtype) => parts.push((input(), copy)),
+            ExprOp::Weight(_) => {
                 let key = &expr.first_source().key;
                 return Err(mismatch(format!(
                     "{key:?} is packed, and has no single codes to read"
                 )));
             }
-            Step::Cast { allows_overflow } => {
+            ExprOp::Cast { allows_overflow } => {
                 let mut target = target.cloned();
                 if let Some(target) = &mut target {
                     target.dtypes.push(input().dtype);
@@ -156,12 +168,12 @@ impl<'a> Plan<'a> {
                         target.checked.get_or_insert(expr);
                     }
                 }
-                return self.trace(input(), walk, target.as_ref());
+                return self.trace(input(), copy, target.as_ref());
             }
-            Step::Dequantize(_) | Step::Quantize { .. } | Step::Constant(_) => {
-                let mut inputs = compute::inputs(expr, &walk).into_iter();
+            ExprOp::Dequantize(_) | ExprOp::Quantize { .. } | ExprOp::Constant(_) => {
+                let mut inputs = compute::inputs(expr, &copy).into_iter();
                 inputs.try_for_each(|(input, rect)| self.add_trial(input, rect))?;
-                self.computed.extend(target.cloned().map(|target| Computed { expr, walk, target }));
+                self.computed.extend(target.cloned().map(|target| Computed { expr, copy, target }));
                 return Ok(());
             }
         }
@@ -170,24 +182,28 @@ impl<'a> Plan<'a> {
 
     fn locate(
         &mut self,
-        tensor: &'a Stored,
-        walk: &Walk,
-        target: Option<&Target<'a>>,
+        tensor: &'a StoredTensor,
+        copy: &StridedCopy,
+        target: Option<&CopyTarget<'a>>,
     ) -> Result<()> {
-        let (hull, mut covered, mut parts) = (walk.hull(), 0, 0);
+        let bounds = copy.bounds();
+        let mut covered = 0;
+        let mut parts = 0;
         let mut chunks = SmallVec::<[_; 1]>::new();
-        tensor.chunks.meeting(&hull, |rect, chunk| chunks.push((rect, chunk)));
-        self.meter.allow(tensor);
+        tensor.chunks.intersecting(&bounds, |rect, chunk| chunks.push((rect, chunk)));
+        self.budget.allow(tensor);
         for (rect, chunk) in chunks {
-            self.meter.step()?;
-            let (file, strides) = (&tensor.files[chunk.file], chunk.strides(rect, tensor.dtype));
-            walk.clip_to(rect, &mut |part| {
-                (covered, parts) = (covered + part.len(), parts + 1);
-                self.meter.part(parts)?;
+            self.budget.step()?;
+            let file = &tensor.files[chunk.file];
+            let strides = chunk.strides(rect, tensor.dtype);
+            copy.clip_to(rect, &mut |part| {
+                covered += part.len();
+                parts += 1;
+                self.budget.part(parts)?;
                 match target.cloned() {
                     Some(target) => {
-                        let walk = part.flatten(&rect.offset, chunk.start, &strides);
-                        self.reads.push(Read { file, walk, target });
+                        let copy = part.flatten(&rect.offset, chunk.start, &strides);
+                        self.reads.push(FileRead { file, copy, target });
                     }
                     None => _ = self.tried.insert(std::ptr::from_ref(file).addr(), file),
                 }
@@ -195,10 +211,10 @@ impl<'a> Plan<'a> {
             })?;
         }
         // Chunks are disjoint, so the count proves that no element is left out.
-        if covered == walk.len() {
+        if covered == copy.len() {
             Ok(())
         } else {
-            Err(gap(tensor, &tensor.chunks.gap(&hull).unwrap_or(hull)))
+            Err(gap(tensor, &tensor.chunks.gap(&bounds).unwrap_or(bounds)))
         }
     }
 
@@ -219,8 +235,9 @@ impl<'a> Plan<'a> {
     }
 }
 
-pub(crate) fn gap(tensor: &Stored, gap: &Rect) -> Error {
-    let (key, shape) = (&tensor.key, &tensor.shape);
+pub(crate) fn gap(tensor: &StoredTensor, gap: &Rect) -> Error {
+    let key = &tensor.key;
+    let shape = &tensor.shape;
     Error::new(ErrorKind::Damaged, format!("{key:?}: no stored piece holds {gap} of {shape:?}"))
 }
 
@@ -229,12 +246,14 @@ pub(crate) fn fill<'a>(
     buffer: &mut [u8],
     boxes: impl IntoIterator<Item = (&'a Expr, Rect, usize)>,
 ) -> Result<()> {
-    let (memory, mut plan, mut end) = (Memory::writing(buffer), Plan::default(), 0);
+    let memory = Memory::writing(buffer);
+    let mut plan = Plan::default();
+    let mut end = 0;
     for (expr, rect, start) in boxes {
         assert!(end <= start);
-        let held = Held::packed(rect, expr.dtype, memory, start);
-        end = start + held.bytes();
-        plan.add(expr, &held)?;
+        let shard = LocalShard::packed(rect, expr.dtype, memory, start);
+        end = start + shard.bytes();
+        plan.add(expr, &shard)?;
     }
     // SAFETY: the boxes follow one another in the buffer, which is borrowed uniquely.
     unsafe { plan.run() }
@@ -259,7 +278,8 @@ pub(crate) fn batches<'a, T: Copy>(
     };
     let mut slabs = boxes.flat_map(cut).peekable();
     std::iter::from_fn(move || {
-        let (mut batch, mut end) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut end = 0;
         while let Some((tag, len, slab)) = slabs.next_if(|(_, len, _)| end + len <= bytes) {
             batch.push((tag, slab, end..end + len));
             end += len;

@@ -6,42 +6,46 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Read;
+use super::FileRead;
 use crate::Result;
 use crate::checkpoint::data_file::{Checksums, DataFile, WINDOW_BLOCKS, with_buffer};
 use crate::shard::memory::Memory;
-use crate::shard::walk::Walk;
+use crate::shard::strided_copy::StridedCopy;
 
 const OPEN_FILES: usize = 16;
 /// Without checksums, elements need not be aligned, so the last may reach this far past a block.
 const OVERHANG: usize = 7;
 
 /// Sorts the reads, and gives those of each file.
-pub(super) fn by_file<'a, 'b>(reads: &'b mut [Read<'a>]) -> impl Iterator<Item = &'b [Read<'a>]> {
+pub(super) fn by_file<'a, 'b>(
+    reads: &'b mut [FileRead<'a>],
+) -> impl Iterator<Item = &'b [FileRead<'a>]> {
     reads
-        .par_sort_unstable_by_key(|read| (std::ptr::from_ref(read.file).addr(), read.walk.from[0]));
+        .par_sort_unstable_by_key(|read| (std::ptr::from_ref(read.file).addr(), read.copy.from[0]));
     reads.chunk_by(|a, b| std::ptr::eq(a.file, b.file))
 }
 
 /// # Safety
 /// The reads' targets must be disjoint, and lent for writing.
-pub(super) unsafe fn run(reads: &mut [Read<'_>], buffers: &[Memory]) -> Result<()> {
-    let bytes = reads.iter().map(|read| read.walk.len() * read.target.dtypes[0].size()).sum();
+pub(super) unsafe fn run(reads: &mut [FileRead<'_>], buffers: &[Memory]) -> Result<()> {
+    let bytes = reads.iter().map(|read| read.copy.len() * read.target.dtypes[0].size()).sum();
     let files: Vec<_> = by_file(reads).collect();
-    let read_file = |reads: &&[Read<'_>]| {
+    let read_file = |reads: &&[FileRead<'_>]| {
         let data = reads[0].file;
-        let (file, window) = (data.open()?, data.sizes().1);
+        let file = data.open()?;
+        let window = data.sizes().1;
         let mut visits = Vec::with_capacity(reads.len());
         for read in *reads {
-            let extent = read.walk.extent(0);
+            let extent = read.copy.extent(0);
             visits
                 .extend((extent.start / window..extent.end.div_ceil(window)).map(|at| (at, read)));
         }
         visits.sort_by_key(|(at, _)| *at);
         visits.par_chunk_by(|a, b| a.0 == b.0).try_for_each(|visits| {
-            let (start, reads) = (visits[0].0 * window, visits.iter().map(|(_, read)| *read));
+            let start = visits[0].0 * window;
+            let reads = visits.iter().map(|(_, read)| *read);
             // SAFETY: the caller vouches for the targets, and an element starts in only one window.
-            unsafe { read_window(data, &file, start..start + window, reads, (buffers, bytes)) }
+            unsafe { read_window(data, &file, start..start + window, reads, buffers, bytes) }
         })
     };
     files.chunks(OPEN_FILES).try_for_each(|files| files.par_iter().try_for_each(read_file))
@@ -55,12 +59,15 @@ unsafe fn read_window<'a>(
     data: &DataFile,
     file: &File,
     window: Range<usize>,
-    reads: impl Iterator<Item = &'a Read<'a>>,
-    (buffers, bytes): (&[Memory], usize),
+    reads: impl Iterator<Item = &'a FileRead<'a>>,
+    buffers: &[Memory],
+    bytes: usize,
 ) -> Result<()> {
-    let (block, mut parts, mut needed) = (data.sizes().0, Vec::new(), 0);
+    let block = data.sizes().0;
+    let mut parts = Vec::new();
+    let mut needed = 0;
     for read in reads {
-        read.walk.clip(0, window.clone(), &mut |mut part| {
+        read.copy.clip(0, window.clone(), &mut |mut part| {
             part.from[0] -= window.start;
             needed |= blocks_of(&part, block);
             parts.push((part, &read.target));
@@ -86,10 +93,10 @@ unsafe fn read_window<'a>(
 }
 
 /// A bit for each block in which an element starts.
-fn blocks_of(walk: &Walk, block: usize) -> u64 {
-    let extent = walk.extent(0);
-    if let Some(outer) = walk.outermost(0).filter(|&outer| walk.loops[outer].from > block) {
-        let rounds = (0..walk.loops[outer].len).map(|round| walk.rounds(outer, round..round + 1));
+fn blocks_of(copy: &StridedCopy, block: usize) -> u64 {
+    let extent = copy.extent(0);
+    if let Some(outer) = copy.outermost(0).filter(|&outer| copy.loops[outer].from > block) {
+        let rounds = (0..copy.loops[outer].len).map(|round| copy.rounds(outer, round..round + 1));
         return rounds.fold(0, |bits, round| bits | blocks_of(&round, block));
     }
     let (first, last) = (extent.start / block, (extent.end - 1) / block);

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Code, Role, Storage};
 use crate::DType;
-use crate::shard::entry::block_per_axis;
-use crate::shard::rect::{Dims, Rect, checked_bytes};
+
+use crate::shard::rect::{Dims, Rect, block_per_axis, checked_bytes};
 
 /// As a span: all of the axis, however it is cut.
 pub(crate) const WHOLE: usize = 0;

@@ -14,7 +14,7 @@ mod sources;
 mod storage;
 
 pub(crate) use description::{Description, Spec, Specs, WHOLE};
-pub(crate) use open::{RECORDS, Records, check_block, recognize};
+pub(crate) use open::{RECORDS, Records, recognize};
 pub(crate) use parts::{Parts, Weight};
-pub(crate) use recognize::{Member, Quantization, StatedShapes};
+pub(crate) use recognize::{Membership, Quantization, StatedShapes};
 pub(crate) use storage::{Code, Role, Storage};

@@ -12,12 +12,14 @@ use super::description::MAX_BLOCK;
 use super::{Description, Quantization, Role, Spec, Specs, StatedShapes, Storage};
 use crate::Result;
 use crate::checkpoint::Format;
-use crate::checkpoint::catalog::{Catalog, Stored};
+use crate::checkpoint::catalog::Catalog;
+use crate::checkpoint::dtypes::{is_castable, is_fp8};
 use crate::checkpoint::error::damaged;
-use crate::checkpoint::expr::{Expr, is_castable, is_fp8};
+use crate::checkpoint::expr::Expr;
 use crate::checkpoint::files::parse_json;
-use crate::checkpoint::formats::companions::CONFIG;
 use crate::checkpoint::formats::model_config;
+use crate::checkpoint::formats::model_config::CONFIG;
+use crate::checkpoint::stored::StoredTensor;
 use crate::shard::names::SCALE_SUFFIX;
 
 /// The attached file with the descriptions that a model's configuration has no room for.
@@ -30,7 +32,7 @@ pub(crate) struct Records {
     pub weights: BTreeMap<String, Arc<Description>>,
 }
 
-fn spec(tensor: &Stored) -> Spec<'_> {
+fn spec(tensor: &StoredTensor) -> Spec<'_> {
     Spec { dtype: tensor.dtype, shape: &tensor.shape, block: tensor.block }
 }
 
@@ -72,7 +74,7 @@ fn claim(catalog: &Catalog) -> Result<Claim> {
 
 /// A grid of float scales that does not fit the configured block is no other layout, but damage.
 fn check_configured_block(catalog: &Catalog, claim: &Claim, key: &str) -> Result<()> {
-    let is_grid = |scales: &Arc<Stored>| is_castable(scales.dtype) && scales.shape.len() >= 2;
+    let is_grid = |scales: &Arc<StoredTensor>| is_castable(scales.dtype) && scales.shape.len() >= 2;
     let has_grid = catalog.tensors.get(&format!("{key}{SCALE_SUFFIX}")).is_some_and(is_grid);
     match (claim.fp8_block, catalog.attachments.get(CONFIG)) {
         (Some(block), Some(config)) if is_fp8(catalog.tensors[key].dtype) && has_grid => {
@@ -83,12 +85,7 @@ fn check_configured_block(catalog: &Catalog, claim: &Claim, key: &str) -> Result
 }
 
 /// Checks that FP8 codes have a scale for each block, as the file `source` says.
-pub(crate) fn check_block(
-    catalog: &Catalog,
-    key: &str,
-    block: [usize; 2],
-    source: &Path,
-) -> Result<()> {
+fn check_block(catalog: &Catalog, key: &str, block: [usize; 2], source: &Path) -> Result<()> {
     let fault =
         |cause: String| damaged(source, format_args!("{key:?} in blocks of {block:?}: {cause}"));
     if block.iter().any(|side| !(1..=MAX_BLOCK).contains(side)) {
@@ -126,5 +123,15 @@ impl Quantization {
         }
         let stated = StatedShapes::read(&tensors, |key| Expr::stored(&catalog.tensors[key]));
         Ok(Self::find(&tensors, claim, &stated, known))
+    }
+}
+
+impl Catalog {
+    /// Gives FP8 codes their block, as the file `source` says. The catalog is not yet in use.
+    pub fn link_scales(&mut self, key: &str, block: [usize; 2], source: &Path) -> Result<()> {
+        check_block(self, key, block, source)?;
+        let codes = self.tensors.get_mut(key).and_then(Arc::get_mut);
+        codes.expect("the codes are there, and not shared").block = Some(block);
+        Ok(())
     }
 }

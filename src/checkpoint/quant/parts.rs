@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::description::{covered, grid, swapped};
 use super::{Code, Description, Role, Storage, WHOLE};
-use crate::checkpoint::expr::{Expr, Step, is_castable};
+use crate::checkpoint::dtypes::is_castable;
+use crate::checkpoint::expr::{Expr, ExprOp};
 use crate::error::{ensure, mismatch};
-use crate::shard::entry::block_per_axis;
-use crate::shard::rect::{Dims, row_major};
+use crate::shard::rect::{Dims, block_per_axis, row_major};
 use crate::{Block, DType, Error, Recipe, Result};
 
 /// A quantised weight as a file holds it.
@@ -46,7 +46,7 @@ impl Weight {
         let input =
             if floats.dtype == DType::BF16 { floats.clone() } else { floats.cast(DType::F32)? };
         let part = |dtype, shape, scales| {
-            Expr::new(dtype, shape, Step::Quantize { recipe, scales }, vec![input.clone()])
+            Expr::new(dtype, shape, ExprOp::Quantize { recipe, scales }, vec![input.clone()])
         };
         let block = block_per_axis(Block::B128x128.shape(), shape.len());
         let parts = BTreeMap::from([
@@ -65,7 +65,7 @@ impl Weight {
         let codes = self.turn(self.grid(Role::Codes)?)?;
         let dtype = if description.storage.code() == Code::Fp8 { codes.dtype } else { DType::U8 };
         let shape = description.turned(&description.shape);
-        Expr::new(dtype, shape, Step::Weight(Arc::new(self)), vec![codes])
+        Expr::new(dtype, shape, ExprOp::Weight(Arc::new(self)), vec![codes])
     }
 
     fn grid(&self, role: Role) -> Result<Expr> {
@@ -88,8 +88,8 @@ impl Weight {
             bits => Ok(bits),
         };
         let inputs = description.value_roles().map(input).collect::<Result<_>>()?;
-        let step = Step::Dequantize(description.clone());
-        self.turn(Expr::new(DType::F32, description.shape.clone(), step, inputs)?)
+        let op = ExprOp::Dequantize(description.clone());
+        self.turn(Expr::new(DType::F32, description.shape.clone(), op, inputs)?)
     }
 }
 
@@ -101,12 +101,12 @@ impl Expr {
 
     /// For a [quantised](Self::is_scaled) weight: its values in f32.
     pub fn dequantized(&self) -> Result<Self> {
-        self.floats.get(|| match &self.step {
-            Step::Weight(weight) => weight.dequantized(),
+        self.floats.get(|| match &self.op {
+            ExprOp::Weight(weight) => weight.dequantized(),
             _ => {
                 self.check_scaled()?;
                 let inputs = self.inputs.iter().map(Self::dequantized).collect::<Result<_>>()?;
-                Self::new(DType::F32, self.shape.clone(), self.step.clone(), inputs)
+                Self::new(DType::F32, self.shape.clone(), self.op.clone(), inputs)
             }
         })
     }
@@ -121,7 +121,7 @@ impl Expr {
 
     /// For a [quantised](Self::is_scaled) weight: its parts, moved as it was, to be stored as `key`.
     pub fn weight(&self, key: &str) -> Result<Weight> {
-        if let Step::Weight(weight) = &self.step
+        if let ExprOp::Weight(weight) = &self.op
             && weight.description.transposed == weight.description.storage.transposes(key)
         {
             return Ok(Weight::clone(weight));
@@ -155,10 +155,10 @@ impl Expr {
         if let Some(stated) = source.parts.get(&Role::Shape) {
             let bytes =
                 |&len: &usize| (len as u64).to_le_bytes().into_iter().take(stated.dtype.size());
-            let step = Step::Constant(description.shape.iter().flat_map(bytes).collect());
+            let op = ExprOp::Constant(description.shape.iter().flat_map(bytes).collect());
             parts.insert(
                 Role::Shape,
-                Self::new(stated.dtype, Dims::from_elem(axes, 1), step, vec![stated.clone()])?,
+                Self::new(stated.dtype, Dims::from_elem(axes, 1), op, vec![stated.clone()])?,
             );
             description.spans.insert(Role::Shape, Dims::from_elem(WHOLE, axes));
         }
@@ -167,7 +167,7 @@ impl Expr {
 
     fn moved_parts(&self) -> Result<Parts> {
         self.parts.get(|| {
-            if let Step::Weight(weight) = &self.step {
+            if let ExprOp::Weight(weight) = &self.op {
                 let description = &weight.description;
                 let spans = description.spans.iter().filter(|(role, _)| **role != Role::Shape);
                 let grids = spans.map(|(&role, span)| {
@@ -198,16 +198,16 @@ impl Expr {
     /// Does to one part of each input what this step does to the inputs.
     fn move_grid(&self, inputs: &[&Grid]) -> Result<Grid> {
         let Grid { expr, span } = inputs[0];
-        match &self.step {
-            Step::Slice { axis, .. } if span[*axis] == WHOLE => Ok(inputs[0].clone()),
-            &Step::Slice { axis, start } => {
+        match &self.op {
+            ExprOp::Slice { axis, .. } if span[*axis] == WHOLE => Ok(inputs[0].clone()),
+            &ExprOp::Slice { axis, start } => {
                 let first = boundary(axis, start, span[axis])?;
                 let cells = first..first + self.shape[axis].div_ceil(span[axis]);
                 Ok(Grid { expr: expr.slice(axis, cells)?, span: span.clone() })
             }
-            Step::Concat { axis, starts } => self.join_grids(inputs, *axis, starts),
-            Step::Permute { order } => inputs[0].permute(order),
-            Step::Reshape => {
+            ExprOp::Concat { axis, starts } => self.join_grids(inputs, *axis, starts),
+            ExprOp::Permute { order } => inputs[0].permute(order),
+            ExprOp::Reshape => {
                 let cause = || format!("the shape {:?} breaks the blocks up", self.shape);
                 let span = reshape_span(&self.inputs[0].shape, span, &self.shape);
                 let span = span.ok_or_else(|| off_boundary(cause()))?;

@@ -10,8 +10,9 @@ use super::config::Claim;
 use super::storage::CODE_SUFFIXES;
 use super::{Description, Role, Spec, Specs, Storage};
 use crate::DType;
-use crate::checkpoint::expr::{Expr, is_castable, is_fp8};
-use crate::checkpoint::formats::companions::CONFIG;
+use crate::checkpoint::dtypes::{is_castable, is_fp8};
+use crate::checkpoint::expr::Expr;
+use crate::checkpoint::formats::model_config::CONFIG;
 use crate::checkpoint::plan::fill;
 use crate::shard::names::split_state_suffix;
 use crate::shard::rect::{Dims, Rect};
@@ -33,7 +34,7 @@ impl Unknown {
 
 /// What a tensor belongs to.
 #[derive(Clone, Debug)]
-pub(crate) enum Member {
+pub(crate) enum Membership {
     Part { weight: Arc<str>, description: Arc<Description>, role: Role },
     Unknown(Arc<Unknown>),
 }
@@ -46,7 +47,7 @@ pub(crate) struct Quantization {
     pub unknown: Vec<Arc<Unknown>>,
     pub claim: Arc<Claim>,
     /// By the keys of the tensors.
-    pub members: HashMap<String, Member>,
+    pub members: HashMap<String, Membership>,
 }
 
 impl Spec<'_> {
@@ -152,7 +153,7 @@ impl Quantization {
         let weight = Arc::<str>::from(key);
         for (role, part) in description.keys(key) {
             let member =
-                Member::Part { weight: weight.clone(), description: description.clone(), role };
+                Membership::Part { weight: weight.clone(), description: description.clone(), role };
             self.members.insert(part, member);
         }
         self.weights.insert(weight, description);
@@ -181,7 +182,7 @@ impl Quantization {
             let keys = [key].into_iter().chain(others.iter().map(|(other, _)| *other));
             let unknown = Arc::new(Unknown { keys: keys.map(str::to_owned).collect(), cause });
             self.members.extend(
-                unknown.keys.iter().map(|key| (key.clone(), Member::Unknown(unknown.clone()))),
+                unknown.keys.iter().map(|key| (key.clone(), Membership::Unknown(unknown.clone()))),
             );
             self.unknown.push(unknown);
         }

@@ -4,20 +4,22 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use super::storage::CODE_SUFFIXES;
-use super::{Code, Description, Member, Quantization, Role, Weight};
+use super::{Code, Description, Membership, Quantization, Role, Weight};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::aoa::{Rules, Source};
-use crate::checkpoint::catalog::{Catalog, Stored};
-use crate::checkpoint::expr::{Expr, Step};
+use crate::checkpoint::aoa::{Rules, SourceTensor};
+use crate::checkpoint::catalog::Catalog;
+use crate::checkpoint::expr::{Expr, ExprOp};
+use crate::checkpoint::stored::StoredTensor;
 use crate::error::{ensure, mismatch};
 use crate::shard::names::SCALE_SUFFIX;
 
 /// A catalog's tensors, perhaps by other names than it has for them.
-type Tensors = BTreeMap<String, Arc<Stored>>;
+type StoredTensors = BTreeMap<String, Arc<StoredTensor>>;
 
 impl Checkpoint {
     /// For the codes of a quantised weight: what that is, such as `int4 [2048, 7168] in 1x32`.
+    #[doc(hidden)]
     pub fn quantization(&self, key: &str) -> Option<String> {
         self.catalog.quantization.described_by(key).map(|description| description.to_string())
     }
@@ -26,8 +28,10 @@ impl Checkpoint {
 impl Quantization {
     /// How the keys of parts end, where that sets them apart from their weights' keys.
     pub fn part_endings(&self) -> BTreeSet<&str> {
-        let ending = |(key, member): (&'_ String, &Member)| match member {
-            Member::Part { weight, .. } if **weight != **key => Some(key.rfind('.').unwrap_or(0)),
+        let ending = |(key, member): (&'_ String, &Membership)| match member {
+            Membership::Part { weight, .. } if **weight != **key => {
+                Some(key.rfind('.').unwrap_or(0))
+            }
             _ => None,
         };
         self.members.iter().filter_map(|both| Some(&both.0[ending(both)?..])).collect()
@@ -41,15 +45,19 @@ impl Quantization {
     /// The weight that has codes of this key.
     pub fn described_by(&self, codes: &str) -> Option<&Arc<Description>> {
         match self.members.get(codes)? {
-            Member::Part { description, role: Role::Codes, .. } => Some(description),
+            Membership::Part { description, role: Role::Codes, .. } => Some(description),
             _ => None,
         }
     }
 
     /// The stored parts of the weight that has codes of this key.
-    pub fn parts<'a>(&self, catalog: &'a Catalog, codes: &str) -> Vec<(Role, &'a Arc<Stored>)> {
+    pub fn parts<'a>(
+        &self,
+        catalog: &'a Catalog,
+        codes: &str,
+    ) -> Vec<(Role, &'a Arc<StoredTensor>)> {
         match self.members.get(codes) {
-            Some(Member::Part { weight, description, role: Role::Codes }) => {
+            Some(Membership::Part { weight, description, role: Role::Codes }) => {
                 description.keys(weight).map(|(role, key)| (role, &catalog.tensors[&key])).collect()
             }
             _ => Vec::new(),
@@ -64,7 +72,12 @@ impl Quantization {
     }
 
     /// The quantised weight that has this unquantised key among `tensors`.
-    pub fn weight_named(&self, catalog: &Catalog, tensors: &Tensors, key: &str) -> Option<Expr> {
+    pub fn weight_named(
+        &self,
+        catalog: &Catalog,
+        tensors: &StoredTensors,
+        key: &str,
+    ) -> Option<Expr> {
         CODE_SUFFIXES.iter().filter(|_| !self.weights.is_empty()).find_map(|suffix| {
             let name = format!("{key}{suffix}");
             let codes = &tensors.get(&name)?.key;
@@ -79,14 +92,14 @@ impl Quantization {
     pub fn sources(
         &self,
         catalog: &Catalog,
-        tensors: &Tensors,
+        tensors: &StoredTensors,
         follow: bool,
-    ) -> Result<BTreeMap<String, Source>> {
+    ) -> Result<BTreeMap<String, SourceTensor>> {
         let mut sources = Vec::with_capacity(tensors.len());
         for (key, tensor) in tensors {
             let mut degrees = tensor.degrees.clone();
             match self.members.get(&tensor.key) {
-                Some(Member::Part { description, role: Role::Codes, .. })
+                Some(Membership::Part { description, role: Role::Codes, .. })
                     if follow || description.storage.code() == Code::Fp8 =>
                 {
                     let expr = self.expr(catalog, &tensor.key, description)?;
@@ -94,11 +107,12 @@ impl Quantization {
                     let key = description.storage.weight_key(key).unwrap_or(key);
                     sources.push((
                         key.to_owned(),
-                        Source { expr, degrees: description.turned(&degrees) },
+                        SourceTensor { expr, degrees: description.turned(&degrees) },
                     ));
                 }
-                Some(Member::Part { .. }) if follow => {}
-                _ => sources.push((key.clone(), Source { expr: Expr::stored(tensor), degrees })),
+                Some(Membership::Part { .. }) if follow => {}
+                _ => sources
+                    .push((key.clone(), SourceTensor { expr: Expr::stored(tensor), degrees })),
             }
         }
         Ok(sources.into_iter().collect())
@@ -108,7 +122,7 @@ impl Quantization {
     /// that would take bytes of packed numbers for the numbers.
     pub fn check_moves<'a>(
         &self,
-        sources: &BTreeMap<String, Source>,
+        sources: &BTreeMap<String, SourceTensor>,
         made: impl Iterator<Item = (&'a String, &'a Expr)>,
         follow: bool,
     ) -> Result<()> {
@@ -124,7 +138,7 @@ impl Quantization {
                 continue;
             }
             ensure!(
-                expr.dtype.bits() >= 8 || matches!(expr.step, Step::Stored(_)),
+                expr.dtype.bits() >= 8 || matches!(expr.op, ExprOp::Stored(_)),
                 "{:?} is {}, which rules can only rename",
                 expr.first_source().key,
                 expr.dtype

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::DType;
-use crate::checkpoint::expr::is_castable;
+use crate::checkpoint::dtypes::is_castable;
 use crate::shard::names::SCALE_SUFFIX;
 
 /// What a stored tensor is to its weight.
@@ -54,7 +54,7 @@ impl Code {
 
 /// How a part's key follows from the weight's.
 #[derive(Clone, Copy)]
-enum Name {
+enum PartName {
     Suffix(&'static str),
     /// In place of a last `weight`, or else a suffix after `_`.
     Sibling(&'static str),
@@ -63,9 +63,9 @@ enum Name {
 struct Row {
     code: Code,
     codes: &'static str,
-    scales: Name,
+    scales: PartName,
     /// The parts that not every layout has.
-    others: &'static [(Role, Name)],
+    others: &'static [(Role, PartName)],
 }
 
 /// A layout of a quantised weight in a file.
@@ -90,9 +90,9 @@ pub(super) const CODE_SUFFIXES: [&str; 3] = ["_packed", "_blocks", ""];
 
 impl Storage {
     fn row(self) -> Row {
-        use Name::{Sibling, Suffix};
-        const INPUT: (Role, Name) = (Role::InputScale, Sibling("input_scale"));
-        const SCALE: Name = Suffix("_scale");
+        use PartName::{Sibling, Suffix};
+        const INPUT: (Role, PartName) = (Role::InputScale, Sibling("input_scale"));
+        const SCALE: PartName = Suffix("_scale");
         let row = |code, codes, scales, others| Row { code, codes, scales, others };
         match self {
             Self::Fp8ScaleInv => {
@@ -150,14 +150,14 @@ impl Storage {
     pub fn key(self, weight: &str, role: Role) -> Option<String> {
         let row = self.row();
         let name = match role {
-            Role::Codes => Name::Suffix(row.codes),
+            Role::Codes => PartName::Suffix(row.codes),
             Role::Scales => row.scales,
             _ => row.others.iter().find(|other| other.0 == role)?.1,
         };
         Some(match (name, weight.strip_suffix(".weight")) {
-            (Name::Suffix(suffix), _) => format!("{weight}{suffix}"),
-            (Name::Sibling(name), Some(module)) => format!("{module}.{name}"),
-            (Name::Sibling(name), None) => format!("{weight}_{name}"),
+            (PartName::Suffix(suffix), _) => format!("{weight}{suffix}"),
+            (PartName::Sibling(name), Some(module)) => format!("{module}.{name}"),
+            (PartName::Sibling(name), None) => format!("{weight}_{name}"),
         })
     }
 

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use super::lock::Lock;
 use super::writer::{BlockSums, FileWriter, write_content};
 use crate::checkpoint::data_file::Content;
-use crate::checkpoint::error::OnPath;
+use crate::checkpoint::error::{OnPath, with_hint};
 use crate::checkpoint::files;
+use crate::checkpoint::formats::journal::{JOURNAL, RenameJournal};
 use crate::checkpoint::formats::native::{self, MANIFEST, Manifest, SaveId};
-use crate::checkpoint::formats::switch::{JOURNAL, Switch};
 use crate::error::ensure;
 use crate::{Error, ErrorKind, Result};
 
@@ -91,9 +91,9 @@ fn remove_leftovers(folder: &Path) -> Result<()> {
 }
 
 /// Makes the moves that are left in the folder's journal, if it has one. The caller holds the lock.
-fn finish_switch(folder: &Path) -> Result<()> {
-    let Some(switch) = Switch::read(folder)? else { return Ok(()) };
-    for step in switch.split(folder)?.1 {
+fn finish_renames(folder: &Path) -> Result<()> {
+    let Some(journal) = RenameJournal::read(folder)? else { return Ok(()) };
+    for step in journal.split(folder)?.1 {
         let [from, to] = step.ends(folder);
         let named = folder.join(&step.name);
         let subfolder = named.parent().filter(|parent| *parent != folder);
@@ -104,8 +104,8 @@ fn finish_switch(folder: &Path) -> Result<()> {
         }
         subfolder.into_iter().chain([folder]).try_for_each(sync_folder)?;
     }
-    let journal = folder.join(JOURNAL);
-    fs::remove_file(&journal).on("delete", &journal)?;
+    let path = folder.join(JOURNAL);
+    fs::remove_file(&path).on("delete", &path)?;
     sync_folder(folder)
 }
 
@@ -133,7 +133,7 @@ impl Draft {
         };
         make_folder(&draft.folder, &mut draft.made)?;
         let is_locked = draft.lock.insert(Lock::on_checkpoint(&draft.folder)?).is_held;
-        finish_switch(&draft.folder)?;
+        finish_renames(&draft.folder)?;
         if is_locked {
             // They may be what has filled the disk. If this fails, the commit tries again.
             _ = remove_leftovers(&draft.folder);
@@ -164,14 +164,13 @@ impl Draft {
     }
 
     /// Ends a conversion to a foreign format whose files are on the disk.
-    pub fn switch(&mut self, switch: &Switch) -> Result<()> {
-        let journal = serde_json::to_vec_pretty(switch).expect("it has only strings and lists");
+    pub fn commit_renames(&mut self, journal: &RenameJournal) -> Result<()> {
+        let text = serde_json::to_vec_pretty(journal).expect("it has only strings and lists");
         let path = self.path("switch");
-        write_content(&path, &Content::Bytes(journal.into()), None)?;
+        write_content(&path, &Content::Bytes(text.into()), None)?;
         self.publish(&path, JOURNAL)?;
-        finish_switch(&self.folder).map_err(|error| {
-            Error::new(error.kind(), format!("{error}; convert again with `--force` to finish"))
-        })
+        finish_renames(&self.folder)
+            .map_err(|error| with_hint(error, "convert again with `--force` to finish"))
     }
 
     /// Ends a save in this crate's format whose data files are on the disk. Gives any warnings.
@@ -182,7 +181,8 @@ impl Draft {
     ) -> Result<Vec<String>> {
         files::refresh(&self.folder);
         for record in &manifest.files {
-            let (path, rank) = (self.folder.join(&record.name), record.rank);
+            let path = self.folder.join(&record.name);
+            let rank = record.rank;
             // Opening, unlike `stat`, makes an NFS client fetch the file's length.
             let found = File::open(&path).and_then(|file| file.metadata()).map(|found| found.len());
             if found.on(&format!("find rank {rank}'s file"), &path)? != record.bytes {

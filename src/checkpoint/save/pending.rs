@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 
+use super::commit::{SaveOptions, SaveReport, with_records};
 use super::draft::Draft;
-use super::prepare::Prepared;
-use super::writer::{BlockSums, Turn, write_content};
-use super::{SaveOptions, SaveReport, with_records};
+use super::prepare::SavePlan;
+use super::writer::{BlockSums, OpenFilePermit, write_content};
 use crate::checkpoint::data_file::Content;
 use crate::checkpoint::error::OnPath;
 use crate::checkpoint::files;
-use crate::checkpoint::formats::native::{FileRecord, Job};
+use crate::checkpoint::formats::native::{FilePlan, FileRecord};
 use crate::comm::Communicator;
 use crate::comm::messages::agree;
 use crate::device::{Staging, zeroed_vec};
@@ -35,7 +35,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// What rank 0's thread is told of the other ranks' files.
 #[derive(Clone, Copy, Debug)]
-enum Verdict {
+enum PeerStatus {
     AllWritten,
     SomeFailed,
     /// The communicator has failed, so only the files can tell.
@@ -45,19 +45,21 @@ enum Verdict {
 /// A save that [`save_async`] has begun. It becomes the folder's checkpoint by itself.
 ///
 /// Dropping it waits for this rank's work, but can only print an error.
+#[doc(alias("AsyncRequest"))]
 #[derive(Debug)]
 #[must_use = "`wait` tells whether the save succeeded"]
 pub struct PendingSave {
     folder: PathBuf,
     /// How this rank's files went.
     written: Receiver<Result<()>>,
-    verdict: Option<Sender<Verdict>>,
+    peer_status: Option<Sender<PeerStatus>>,
     thread: Option<JoinHandle<Result<SaveReport>>>,
 }
 
 /// Like [`save`](super::save), but returns as soon as each rank has a copy, in host memory, of what
 /// it must write. The state may change from then on. A thread does the rest, and never uses the
 /// communicator.
+#[doc(alias("async_save"))]
 pub fn save_async(
     ctx: &Context,
     comm: &mut dyn Communicator,
@@ -66,27 +68,32 @@ pub fn save_async(
     options: &SaveOptions,
 ) -> Result<PendingSave> {
     agree(comm, options.check())?;
-    let prepared = Prepared::new(ctx, comm, state, folder.as_ref())?;
-    let (mut staging, mut snapshot, rank) = (Staging::new(ctx), Vec::new(), comm.rank());
-    let take = |job: &Job| {
-        let (mut copy, mut end) = (zeroed_vec(job.bytes)?, 0);
-        let mut sums = BlockSums::new(&job.name, rank, job.bytes);
-        prepared.stream(job, &mut staging, |bytes| {
+    let plan = SavePlan::new(ctx, comm, state, folder.as_ref())?;
+    let mut staging = Staging::new(ctx);
+    let mut snapshot = Vec::new();
+    let rank = comm.rank();
+    let take = |file_plan: &FilePlan| {
+        let mut copy = zeroed_vec(file_plan.bytes)?;
+        let mut end = 0;
+        let mut sums = BlockSums::new(&file_plan.name, rank, file_plan.bytes);
+        plan.stream(file_plan, &mut staging, |bytes| {
             copy_and_sum(bytes, &mut copy[end..end + bytes.len()], &mut sums);
             end += bytes.len();
             Ok(())
         })?;
-        let path = prepared.folder.join(&job.name);
-        let _turn = Turn::wait();
+        let path = plan.folder.join(&file_plan.name);
+        let _permit = OpenFilePermit::wait();
         File::create_new(marker(&path)).on("create", &marker(&path))?;
         snapshot.push((path, copy));
         Ok(sums.finish())
     };
-    let records = prepared.jobs.iter().map(take).collect();
-    let (lead, folder) = (with_records(comm, prepared.lead, records)?, prepared.folder);
+    let records = plan.file_plans.iter().map(take).collect();
+    let lead = with_records(comm, plan.lead, records)?;
+    let folder = plan.folder;
 
-    let ((report, written), (verdict, told), options) =
-        (mpsc::channel(), mpsc::channel(), options.clone());
+    let (report, written) = mpsc::channel();
+    let (peer_status, told) = mpsc::channel();
+    let options = options.clone();
     let work = move || {
         _ = report.send(write_snapshot(snapshot));
         let Some((mut draft, manifest)) = lead else { return Ok(SaveReport::default()) };
@@ -97,7 +104,7 @@ pub fn save_async(
         thread::Builder::new().name("checkpoint".into()).spawn(work).on("start to write", &folder);
     let (thread, started) =
         thread.map_or_else(|error| (None, Err(error)), |thread| (Some(thread), Ok(())));
-    let mut pending = PendingSave { folder, written, verdict: Some(verdict), thread };
+    let mut pending = PendingSave { folder, written, peer_status: Some(peer_status), thread };
     agree(comm, started).or_else(|error| pending.fail(comm.rank(), error))?;
     Ok(pending)
 }
@@ -127,7 +134,7 @@ fn is_absent(path: &Path) -> bool {
 }
 
 fn write_snapshot(files: Vec<(PathBuf, Vec<u8>)>) -> Result<()> {
-    let _turn = Turn::wait();
+    let _permit = OpenFilePermit::wait();
     let mut result = Ok(());
     for (path, bytes) in files {
         result = result.and_then(|()| write_content(&path, &Content::Bytes(bytes.into()), None));
@@ -149,7 +156,11 @@ fn look<'a>(folder: &Path, left: &mut &'a [FileRecord]) -> Option<(&'a FileRecor
 }
 
 /// Returns when no file has its marker, or when `told` says that all are written.
-fn await_files(draft: &mut Draft, mut left: &[FileRecord], told: &Receiver<Verdict>) -> Result<()> {
+fn await_files(
+    draft: &mut Draft,
+    mut left: &[FileRecord],
+    told: &Receiver<PeerStatus>,
+) -> Result<()> {
     let mut pause = Duration::from_millis(1);
     let mut patience = PATIENCE;
     let mut progress = (0, 0);
@@ -159,8 +170,8 @@ fn await_files(draft: &mut Draft, mut left: &[FileRecord], told: &Receiver<Verdi
             since = Instant::now();
         }
         match told.recv_timeout(pause) {
-            Ok(Verdict::AllWritten) => return Ok(()),
-            Ok(Verdict::Unknown) => {
+            Ok(PeerStatus::AllWritten) => return Ok(()),
+            Ok(PeerStatus::Unknown) => {
                 patience = PATIENCE_AFTER_FAILURE;
                 since = Instant::now();
             }
@@ -188,14 +199,14 @@ impl PendingSave {
     pub fn wait(mut self, comm: &mut dyn Communicator) -> Result<SaveReport> {
         let written = self.written.recv().unwrap_or_else(|_| Err(stopped()));
         agree(comm, written).or_else(|error| self.fail(comm.rank(), error))?;
-        SaveReport::share(comm, self.finish(Some(Verdict::AllWritten)))
+        SaveReport::share(comm, self.finish(Some(PeerStatus::AllWritten)))
     }
 
     /// Ends the save after the ranks have not agreed that all is well.
     fn fail(&mut self, rank: usize, error: Error) -> Result<()> {
         let is_cut_off = error.kind() == ErrorKind::Comm;
-        let verdict = if is_cut_off { Verdict::Unknown } else { Verdict::SomeFailed };
-        if self.finish(Some(verdict)).is_ok() && rank == 0 {
+        let peer_status = if is_cut_off { PeerStatus::Unknown } else { PeerStatus::SomeFailed };
+        if self.finish(Some(peer_status)).is_ok() && rank == 0 {
             return Err(error.about(format_args!("after {:?} was saved whole", self.folder)));
         }
         Err(error)
@@ -206,9 +217,9 @@ impl PendingSave {
         self.thread.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
-    fn finish(&mut self, verdict: Option<Verdict>) -> Result<SaveReport> {
-        if let Some((sender, verdict)) = self.verdict.take().zip(verdict) {
-            _ = sender.send(verdict);
+    fn finish(&mut self, peer_status: Option<PeerStatus>) -> Result<SaveReport> {
+        if let Some((sender, peer_status)) = self.peer_status.take().zip(peer_status) {
+            _ = sender.send(peer_status);
         }
         let join = |thread: JoinHandle<_>| thread.join().unwrap_or_else(|_| Err(stopped()));
         let committed = self.thread.take().map_or(Ok(SaveReport::default()), join);

@@ -8,18 +8,24 @@ use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::draft::Draft;
-use super::replicas::Comparisons;
-use super::writer::Turn;
+use super::replicas::ReplicaChecks;
+use super::writer::OpenFilePermit;
 use crate::checkpoint::catalog::Extras;
 use crate::checkpoint::error::OnPath;
 use crate::checkpoint::files;
-use crate::checkpoint::formats::native::{Contents, Job, Manifest, Planned, SaveId, data_files};
+use crate::checkpoint::formats::native::{
+    FilePlan, Manifest, SaveId, SavedTensor, WritePlan, data_files,
+};
 use crate::comm::Communicator;
 use crate::comm::messages::{agree, all_gather, gather, scatter, settle};
 use crate::device::{Staging, zeroed_vec};
-use crate::shard::census::{Description, census, describe};
-use crate::shard::entry::{Entry, Held};
+use crate::shard::entry::{Entry, LocalShard};
+use crate::shard::metadata::{
+    ShardMetadata, gather_shard_metadata, local_shard_metadata, merge_shard_metadata,
+};
 use crate::shard::reshard::reshard_entries;
 use crate::shard::{StateDict, Value};
 use crate::{Context, Error, ErrorKind, Result, ViewMut};
@@ -27,22 +33,27 @@ use crate::{Context, Error, ErrorKind, Result, ViewMut};
 /// Larger replicas are written in parts, so that several holders can share the work.
 const PART_BYTES: usize = 64 << 20;
 
-/// The values, the per-rank values and the names of one rank.
-type OwnExtras = [BTreeMap<String, Value>; 3];
+/// What one rank saves besides tensors.
+#[derive(Default, Serialize, Deserialize)]
+struct RankExtras {
+    values: BTreeMap<String, Value>,
+    rank_values: BTreeMap<String, Value>,
+    names: BTreeMap<String, Value>,
+}
 
 /// One rank's part of a save.
-pub(super) struct Prepared<'a> {
+pub(super) struct SavePlan<'a> {
     pub folder: PathBuf,
-    pub jobs: Vec<Job>,
+    pub file_plans: Vec<FilePlan>,
     /// On rank 0.
     pub lead: Option<(Draft, Manifest)>,
-    held: Vec<Held>,
-    /// What `held` points into, besides the state dict.
+    shards: Vec<LocalShard>,
+    /// What `shards` points into, besides the state dict.
     _reduced: Vec<Vec<u64>>,
     borrow: PhantomData<&'a [u8]>,
 }
 
-impl<'a> Prepared<'a> {
+impl<'a> SavePlan<'a> {
     pub fn new(
         ctx: &Context,
         comm: &mut dyn Communicator,
@@ -52,7 +63,7 @@ impl<'a> Prepared<'a> {
         // The wait brings out a kernel's fault, after which the state is not worth saving.
         let entries = settle(ctx, comm).and_then(|()| state.flat(ctx, false));
         let mut entries = agree(comm, entries)?;
-        entries.extend(state.entries.iter().flat_map(Entry::twins).map(Cow::Owned));
+        entries.extend(state.entries.iter().flat_map(Entry::alias_entries).map(Cow::Owned));
         let (partial, mut entries): (Vec<_>, Vec<_>) =
             entries.into_iter().partition(|e| e.share.term.is_some());
         let mut reduced = Vec::new();
@@ -60,43 +71,52 @@ impl<'a> Prepared<'a> {
             entries.extend(reduce(ctx, comm, &partial, &mut reduced)?);
         }
 
-        let (descriptions, held) = describe(&entries);
+        let (metadata, shards) = local_shard_metadata(&entries);
         let names = state.names.iter().flat_map(|names| names.iter());
         let names =
             names.map(|(structural, generated)| (structural.into(), generated.into())).collect();
-        let own = (descriptions, [state.values.clone(), state.rank_values.clone(), names]);
-        let mut comparisons = Comparisons::default();
-        let merged = gather(comm, Ok(own))?.map(|ranks| merge(ranks, &mut comparisons)).transpose();
+        let own = (
+            metadata,
+            RankExtras {
+                values: state.values.clone(),
+                rank_values: state.rank_values.clone(),
+                names,
+            },
+        );
+        let mut checks = ReplicaChecks::default();
+        let merged = gather(comm, Ok(own))?.map(|ranks| merge(ranks, &mut checks)).transpose();
         let merged = agree(comm, merged)?;
         // SAFETY: the state is borrowed, and `reduced` is alive.
-        unsafe { comparisons.run(ctx, comm, &held) }?;
+        unsafe { checks.run(ctx, comm, &shards) }?;
 
-        let (ranks, mut lead) = (comm.ranks(), None);
+        let ranks = comm.ranks();
+        let mut lead = None;
         let orders = merged.map_or(Ok(Vec::new()), |(tensors, extras)| {
             let draft = Draft::begin(folder, SaveId::random())?;
-            let Planned { jobs, manifest } =
+            let WritePlan { file_plans, manifest } =
                 data_files(draft.id, tensors, extras, ranks, PART_BYTES);
-            let orders = jobs.into_iter().map(|jobs| (draft.id, jobs)).collect();
+            let orders = file_plans.into_iter().map(|file_plans| (draft.id, file_plans)).collect();
             lead = Some((draft, manifest));
             Ok(orders)
         });
-        let (id, jobs) = scatter(comm, orders)?;
+        let (id, file_plans) = scatter(comm, orders)?;
         let folder = agree(comm, find_mark(folder, id))?;
-        Ok(Self { folder, jobs, lead, held, _reduced: reduced, borrow: PhantomData })
+        Ok(Self { folder, file_plans, lead, shards, _reduced: reduced, borrow: PhantomData })
     }
 
     /// Hands the bytes of one of this rank's files to `take`, in order.
     pub fn stream(
         &self,
-        job: &Job,
+        file_plan: &FilePlan,
         staging: &mut Staging<'_>,
         mut take: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        take(&job.header)?;
-        // SAFETY: this value borrows the state dict, and owns the rest of what `held` points into.
-        job.parts
+        take(&file_plan.header)?;
+        // SAFETY: this value borrows the state dict, and owns the rest of what `shards` points into.
+        file_plan
+            .parts
             .iter()
-            .try_for_each(|part| unsafe { part.of(&self.held).stream(staging, &mut take) })
+            .try_for_each(|part| unsafe { part.of(&self.shards).stream(staging, &mut take) })
     }
 }
 
@@ -105,7 +125,7 @@ fn find_mark(folder: &Path, id: SaveId) -> Result<PathBuf> {
     let folder = std::path::absolute(folder).on("write in", folder)?;
     for pause in [0, 10, 100, 400, 1500] {
         std::thread::sleep(Duration::from_millis(pause));
-        let _turn = Turn::wait();
+        let _permit = OpenFilePermit::wait();
         if File::open(folder.join(id.mark())).is_ok() {
             return Ok(folder);
         }
@@ -116,30 +136,32 @@ fn find_mark(folder: &Path, id: SaveId) -> Result<PathBuf> {
     Err(Error::new(ErrorKind::Io, cause))
 }
 
-/// Compares the replicas of each term, and gives entries for the reductions, which lie in `storage`.
+/// Compares the replicas of each partial, and gives entries for the reductions, which lie in `storage`.
 fn reduce<'a>(
     ctx: &Context,
     comm: &mut dyn Communicator,
     partial: &[Cow<'_, Entry>],
     storage: &mut Vec<Vec<u64>>,
 ) -> Result<Vec<Cow<'a, Entry>>> {
-    let ((descriptions, held), mut comparisons) = (describe(partial), Comparisons::default());
-    let listed = census(gather(comm, Ok(descriptions))?.unwrap_or_default()).and_then(|tensors| {
+    let (metadata, shards) = local_shard_metadata(partial);
+    let mut checks = ReplicaChecks::default();
+    let listed = gather_shard_metadata(comm, metadata)?.and_then(|tensors| {
         for (key, mut tensor) in tensors {
-            tensor.take_terms(&key)?.iter().for_each(|term| comparisons.add(&key, term));
+            tensor.take_partials(&key)?.iter().for_each(|partial| checks.add(&key, partial));
         }
         Ok(())
     });
     agree(comm, listed)?;
     // SAFETY: the entries are those of a state dict that the caller borrows.
-    unsafe { comparisons.run(ctx, comm, &held) }?;
+    unsafe { checks.run(ctx, comm, &shards) }?;
 
-    // Terms may be cut in different ways, but the holders of any one cover the tensor. Taking the
-    // term by the key spreads the tensors over the ranks.
+    // Partials may be cut in different ways, but the holders of any one cover the tensor. Taking the
+    // partial by the key spreads the tensors over the ranks.
     let total = |entry: &Cow<'_, Entry>| {
         let mut share = entry.share.clone();
         let turn = crc_fast::crc32_iscsi(entry.key.as_bytes()) as usize;
-        let is_chosen = share.term.take().is_some_and(|term| term.index == turn % term.count);
+        let is_chosen =
+            share.term.take().is_some_and(|partial| partial.index == turn % partial.count);
         let elements = share.elements();
         let share = share.flattened(if is_chosen { elements } else { 0..0 })?;
         let bytes = share.len() * entry.dtype().size();
@@ -157,15 +179,16 @@ fn reduce<'a>(
 }
 
 fn merge(
-    ranks: Vec<(Vec<Description>, OwnExtras)>,
-    comparisons: &mut Comparisons,
-) -> Result<(Vec<Contents>, Extras)> {
-    let (descriptions, own): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
+    ranks: Vec<(Vec<ShardMetadata>, RankExtras)>,
+    checks: &mut ReplicaChecks,
+) -> Result<(Vec<SavedTensor>, Extras)> {
+    let (metadata, own): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
     let mut tensors = Vec::new();
-    for (key, mut tensor) in census(descriptions)? {
-        let (degrees, tiling) = (tensor.degrees(), tensor.take_terms(&key)?.remove(0));
-        comparisons.add(&key, &tiling);
-        tensors.push(Contents {
+    for (key, mut tensor) in merge_shard_metadata(metadata)? {
+        let degrees = tensor.degrees();
+        let tiling = tensor.take_partials(&key)?.remove(0);
+        checks.add(&key, &tiling);
+        tensors.push(SavedTensor {
             key,
             dtype: tensor.dtype,
             shape: tensor.shape,
@@ -175,14 +198,14 @@ fn merge(
         });
     }
     let mut rank_values = BTreeMap::new();
-    for (rank, [_, values, _]) in own.iter().enumerate() {
-        for (key, value) in values {
+    for (rank, extras) in own.iter().enumerate() {
+        for (key, value) in &extras.rank_values {
             rank_values.entry(key.clone()).or_insert_with(|| vec![Value::Null; own.len()])[rank] =
                 value.clone();
         }
     }
-    let values = agreed("value", own.iter().map(|own| &own[0]))?;
-    let names = agreed("generated name of", own.iter().map(|own| &own[2]))?;
+    let values = agreed("value", own.iter().map(|own| &own.values))?;
+    let names = agreed("generated name of", own.iter().map(|own| &own.names))?;
     let names = names
         .into_iter()
         .map(|(key, name)| Ok((key, String::try_from(&name)?)))
@@ -200,7 +223,8 @@ fn agreed<'a>(
         for (key, value) in values {
             let (first, known) = *all.entry(key).or_insert((rank, value));
             if known != value {
-                let (known, value) = (known.brief(), value.brief());
+                let known = known.brief();
+                let value = value.brief();
                 let cause = format!(
                     "the {what} {key:?} is {known} on rank {first}, but {value} on rank {rank}"
                 );

@@ -10,7 +10,8 @@ use crate::Result;
 use crate::checkpoint::data_file::DataFile;
 use crate::checkpoint::error::OnPath;
 use crate::checkpoint::files;
-use crate::checkpoint::formats::native::{self, MANIFEST, Run, SaveId, Status, Step};
+use crate::checkpoint::formats::native::{self, RunFolder, StepFolder, StepStatus};
+use crate::checkpoint::formats::native::{MANIFEST, SaveId};
 use crate::checkpoint::progress::Progress;
 
 /// What is read of files that show no sign of damage. Rank 0 works alone here, and the other ranks
@@ -30,7 +31,7 @@ pub(super) struct Pruning {
 impl Pruning {
     /// Also clears away earlier saves that did not finish. Gives any warnings.
     pub fn run(&self) -> Vec<String> {
-        let run = match Run::list(&self.folder) {
+        let run = match RunFolder::list(&self.folder) {
             Ok(run) => run,
             Err(error) => return vec![error.to_string()],
         };
@@ -42,19 +43,21 @@ impl Pruning {
         for step in run.steps.iter().rev().filter(|step| step.number < self.step) {
             let path = &step.path;
             match step.status {
-                Status::Finished if !is_crowded => {}
-                Status::Finished if kept < self.keep => match check(path, &mut budget, deadline) {
-                    Ok(()) => kept += 1,
-                    Err(fault) => {
-                        warnings.push(format!("{path:?} does not count as kept: {fault}"))
+                StepStatus::Finished if !is_crowded => {}
+                StepStatus::Finished if kept < self.keep => {
+                    match check(path, &mut budget, deadline) {
+                        Ok(()) => kept += 1,
+                        Err(fault) => {
+                            warnings.push(format!("{path:?} does not count as kept: {fault}"))
+                        }
                     }
-                },
+                }
                 _ if path.is_symlink() || !path.is_dir() => {}
-                Status::Finished | Status::Unfinished => {
+                StepStatus::Finished | StepStatus::Unfinished => {
                     warnings.extend(remove(step).unwrap_or_else(|error| vec![error.to_string()]));
                 }
-                Status::Lost => warnings.push(step.fault().to_string()),
-                Status::Stray | Status::Export => {}
+                StepStatus::Lost => warnings.push(step.fault().to_string()),
+                StepStatus::Stray | StepStatus::Export => {}
             }
         }
         warnings
@@ -91,11 +94,11 @@ fn last_touched(path: &Path) -> Option<std::time::SystemTime> {
 }
 
 /// The commit is undone first, so that what is left after a crash is an unfinished save.
-fn remove(step: &Step) -> Result<Vec<String>> {
+fn remove(step: &StepFolder) -> Result<Vec<String>> {
     let folder = &step.path;
     let lock = Lock::on_checkpoint(folder)?;
     let manifest = folder.join(MANIFEST);
-    if step.status == Status::Finished {
+    if step.status == StepStatus::Finished {
         match SaveId::unmarked(&files::list(folder)?).first() {
             Some(id) => fs::rename(&manifest, folder.join(id.mark())),
             None => fs::remove_file(&manifest),

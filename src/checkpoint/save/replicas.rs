@@ -5,19 +5,19 @@ use crc_fast::{CrcAlgorithm, Digest};
 use crate::comm::Communicator;
 use crate::comm::messages::{agree, gather, scatter};
 use crate::device::Staging;
-use crate::shard::census::{Holder, Tiling};
-use crate::shard::entry::Held;
+use crate::shard::entry::LocalShard;
+use crate::shard::metadata::{ShardId, Tiling};
 use crate::shard::rect::Rect;
 use crate::{Context, Error, ErrorKind, Result};
 
 /// The boxes that must be compared. Only rank 0 knows any.
 #[derive(Default)]
-pub(super) struct Comparisons(Vec<(String, Rect, Vec<Holder>)>);
+pub(super) struct ReplicaChecks(Vec<(String, Rect, Vec<ShardId>)>);
 
-impl Comparisons {
+impl ReplicaChecks {
     pub fn add(&mut self, key: &str, Tiling { boxes, overlaps, .. }: &Tiling) {
-        for (rect, holders) in boxes.iter().filter(|(_, holders)| holders.len() > 1) {
-            self.0.push((key.to_owned(), rect.clone(), holders.to_vec()));
+        for (rect, replicas) in boxes.iter().filter(|(_, replicas)| replicas.len() > 1) {
+            self.0.push((key.to_owned(), rect.clone(), replicas.to_vec()));
         }
         for [(a, in_a), (b, in_b)] in overlaps.iter().map(|pair| pair.map(|i| &boxes[i])) {
             self.0.push((key.to_owned(), a.intersect(b), vec![in_a[0], in_b[0]]));
@@ -32,21 +32,23 @@ impl Comparisons {
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
-        own: &[Held],
+        own: &[LocalShard],
     ) -> Result<()> {
         let mut asked = vec![Vec::new(); comm.ranks()];
-        for (_, rect, holders) in &self.0 {
-            holders.iter().for_each(|holder| asked[holder.rank].push((holder.slot, rect.clone())));
+        for (_, rect, replicas) in &self.0 {
+            replicas
+                .iter()
+                .for_each(|shard_id| asked[shard_id.rank].push((shard_id.shard, rect.clone())));
         }
         let mut staging = Staging::new(ctx);
-        let digest = |(slot, rect): (usize, Rect)| {
+        let digest = |(shard, rect): (usize, Rect)| {
             let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
             let take = |bytes: &[u8]| {
                 digest.update(bytes);
                 Ok(())
             };
             // SAFETY: the caller vouches for it.
-            unsafe { own[slot].part(rect).stream(&mut staging, take) }?;
+            unsafe { own[shard].part(rect).stream(&mut staging, take) }?;
             Ok(digest.finalize())
         };
         let digests: Result<Vec<_>> = scatter(comm, Ok(asked))?.into_iter().map(digest).collect();
@@ -56,10 +58,11 @@ impl Comparisons {
 
     fn judge(&self, digests: Vec<Vec<u64>>) -> Result<()> {
         let mut digests: Vec<_> = digests.into_iter().map(Vec::into_iter).collect();
-        let mut differences = self.0.iter().filter_map(|(key, rect, holders)| {
-            let found: Vec<_> = holders.iter().map(|holder| digests[holder.rank].next()).collect();
+        let mut differences = self.0.iter().filter_map(|(key, rect, replicas)| {
+            let found: Vec<_> =
+                replicas.iter().map(|shard_id| digests[shard_id.rank].next()).collect();
             let other = found.iter().position(|digest| *digest != found[0])?;
-            Some((key, rect, holders[0].rank, holders[other].rank))
+            Some((key, rect, replicas[0].rank, replicas[other].rank))
         });
         let Some((key, rect, first, second)) = differences.next() else { return Ok(()) };
         let more = match differences.count() {

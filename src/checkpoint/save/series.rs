@@ -4,12 +4,14 @@ use std::cell::Cell;
 use std::fs;
 use std::path::PathBuf;
 
+use super::blocking::save;
+use super::commit::{SaveOptions, SaveReport};
 use super::draft::{make_folder, sync_folder};
 use super::lock::Lock;
 use super::pruning::Pruning;
-use super::{PendingSave, SaveOptions, SaveReport, save, save_async};
+use super::{PendingSave, save_async};
 use crate::checkpoint::error::OnPath;
-use crate::checkpoint::formats::native::{REWOUND, Run, Status, Step, step_folder};
+use crate::checkpoint::formats::native::{REWOUND, RunFolder, StepFolder, StepStatus, step_folder};
 use crate::checkpoint::{Checkpoint, files};
 use crate::comm::Communicator;
 use crate::comm::messages::agree;
@@ -25,6 +27,7 @@ use crate::{Context, Result};
 /// Steps only go up, unless the run is [rewound](Self::rewind). From its first save or rewind until
 /// it is dropped, rank 0's `Series` holds a lock that keeps other jobs from saving to the run.
 /// Reading needs no lock.
+#[doc(alias("CheckpointManager"))]
 #[derive(Debug)]
 pub struct Series {
     folder: PathBuf,
@@ -53,6 +56,7 @@ impl Series {
     /// Once a step is safely saved, deletes earlier ones so that `count` sound ones are left with
     /// it, or at least that one. A damaged step does not count, and gets a
     /// [warning](SaveReport::warnings). Files of others are never deleted.
+    #[doc(alias("save_total_limit", "keep_latest_k"))]
     #[must_use]
     pub fn keep_last(self, count: usize) -> Self {
         Self { keep: Some(count), ..self }
@@ -71,7 +75,7 @@ impl Series {
 
     /// The steps whose saves have finished, ascending.
     pub fn steps(&self) -> Result<Vec<u64>> {
-        Ok(Run::list(&self.folder)?.finished().collect())
+        Ok(RunFolder::list(&self.folder)?.finished().collect())
     }
 
     /// Opens the highest of the [`steps`](Self::steps). It passes over saves that did not finish,
@@ -80,8 +84,9 @@ impl Series {
     /// It fails rather than go back or start afresh unasked: if that step is damaged, if a later
     /// one has lost its manifest, has another format or spelling, or lies behind a link to nothing,
     /// or if the folder is itself a checkpoint.
+    #[doc(alias("resume", "latest_checkpointed_iteration"))]
     pub fn latest(&self) -> Result<Option<(u64, Checkpoint)>> {
-        let run = Run::list(&self.folder)?;
+        let run = RunFolder::list(&self.folder)?;
         run.expect_no_checkpoint()?;
         let latest = run.open_latest()?;
         let step = latest.as_ref().map_or(0, |(step, _)| *step);
@@ -160,13 +165,13 @@ impl Series {
     /// A job that is refused its first save keeps no lock.
     fn claim(&mut self, step: u64) -> Result<()> {
         let lock = self.lock.is_none().then(|| self.new_lock()).transpose()?;
-        let run = Run::list(&self.folder)?;
+        let run = RunFolder::list(&self.folder)?;
         run.expect_no_checkpoint()?;
         let folder = &self.folder;
-        let is_in_the_way = |other: &&Step| match other.status {
-            Status::Finished | Status::Lost => other.number >= step,
-            Status::Stray => other.number >= step && other.path != self.path(step),
-            Status::Unfinished | Status::Export => false,
+        let is_in_the_way = |other: &&StepFolder| match other.status {
+            StepStatus::Finished | StepStatus::Lost => other.number >= step,
+            StepStatus::Stray => other.number >= step && other.path != self.path(step),
+            StepStatus::Unfinished | StepStatus::Export => false,
         };
         let last = run.steps.iter().rfind(is_in_the_way);
         ensure!(
@@ -198,7 +203,7 @@ impl Series {
             .map(|number| format!("{REWOUND}{number}-"))
             .find(|prefix| !names.iter().any(|name| name.starts_with(prefix)))
             .expect("only so many names are taken");
-        let run = Run::list(folder)?;
+        let run = RunFolder::list(folder)?;
         if let Some(kept) = kept {
             let first = run.finished().next();
             ensure!(
@@ -208,11 +213,11 @@ impl Series {
                 first.map_or("none".into(), |first| first.to_string())
             );
         }
-        let is_later = |step: &&Step| match step.status {
-            Status::Export => kept.is_none(),
+        let is_later = |step: &&StepFolder| match step.status {
+            StepStatus::Export => kept.is_none(),
             _ => Some(step.number) > kept,
         };
-        for Step { path, .. } in run.steps.iter().rev().filter(is_later) {
+        for StepFolder { path, .. } in run.steps.iter().rev().filter(is_later) {
             let name = path.file_name().unwrap_or_default().display();
             fs::rename(path, folder.join(format!("{prefix}{name}"))).on("set aside", path)?;
             sync_folder(folder)?;

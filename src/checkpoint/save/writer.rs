@@ -24,9 +24,9 @@ static OPEN_FILES: Mutex<usize> = Mutex::new(0);
 static CLOSED: Condvar = Condvar::new();
 
 /// A rank's turn to have one file open. Its holder must not wait for another rank.
-pub(super) struct Turn;
+pub(super) struct OpenFilePermit;
 
-impl Turn {
+impl OpenFilePermit {
     pub fn wait() -> Self {
         let open = CLOSED.wait_while(lock(&OPEN_FILES), |open| *open == MAX_OPEN_FILES);
         *open.unwrap_or_else(PoisonError::into_inner) += 1;
@@ -34,7 +34,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for OpenFilePermit {
     fn drop(&mut self) {
         *lock(&OPEN_FILES) -= 1;
         CLOSED.notify_one();
@@ -51,7 +51,8 @@ pub(crate) struct BlockSums {
 
 impl BlockSums {
     pub fn new(name: &str, rank: usize, bytes: usize) -> Self {
-        let (name, block_bytes) = (name.to_owned(), block_bytes(bytes));
+        let name = name.to_owned();
+        let block_bytes = block_bytes(bytes);
         let record =
             FileRecord { name, rank, bytes: bytes as u64, block_bytes, crc32c: String::new() };
         Self { record, digest: Digest::new(CrcAlgorithm::Crc32Iscsi), room: block_bytes }
@@ -61,7 +62,8 @@ impl BlockSums {
         while !bytes.is_empty() {
             let (now, later) = bytes.split_at(bytes.len().min(self.room));
             self.digest.update(now);
-            (self.room, bytes) = (self.room - now.len(), later);
+            self.room -= now.len();
+            bytes = later;
             if self.room == 0 {
                 self.end_block();
             }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::family::Role;
-use crate::shard::partition::Span;
+use super::params::TensorRole;
+use crate::shard::partition::ParamSplit;
 use crate::shard::placement::{Ranges, cut};
 use crate::shard::rect::Dims;
 use crate::shard::{ExpertMap, Share};
@@ -13,14 +13,14 @@ use crate::shard::{ExpertMap, Share};
 /// Where a parameter is. The ranks of a stage form rows of `width`: the columns hold different parts
 /// of it, and the rows copies.
 #[derive(Clone, Debug)]
-pub(super) struct Place {
+pub(super) struct ParamPlacement {
     pub stages: Range<usize>,
     pub width: usize,
     /// No other column holds any of it.
     pub columns: Range<usize>,
     pub cut: Option<Cut>,
     /// For each of those columns, the rows that hold its state. Empty if all rows hold all.
-    pub spans: Vec<Span>,
+    pub splits: Vec<ParamSplit>,
 }
 
 #[derive(Clone, Debug)]
@@ -52,9 +52,9 @@ impl Cut {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Member {
-    pub family: usize,
-    pub role: Role,
+pub(super) struct AssignedTensor {
+    pub param: usize,
+    pub role: TensorRole,
     pub shape: Dims,
     /// How many of the parameter's rows on the cut axis make one of this tensor's, if it is cut too.
     pub step: Option<usize>,
@@ -67,37 +67,39 @@ pub(super) struct Member {
 #[derive(Clone, Debug)]
 pub struct Assignment {
     pub(super) stage_ranks: usize,
-    /// Whether the spans of state are slices of flat buffers.
+    /// Whether the splits of state are slices of flat buffers.
     pub(super) flat: bool,
-    pub(super) places: Vec<Place>,
-    pub(super) members: Vec<Member>,
+    pub(super) places: Vec<ParamPlacement>,
+    pub(super) tensors: Vec<AssignedTensor>,
     pub(super) notes: Vec<String>,
 }
 
 impl Assignment {
     /// What a rank holds of a tensor, or `None` if it holds nothing of it.
-    pub fn share(&self, tensor: usize, rank: usize) -> Option<Share> {
-        let member = self.members.get(tensor)?;
-        let place = &self.places[member.family];
-        let (stage, local) = (rank / self.stage_ranks, rank % self.stage_ranks);
-        let (row, column) = (local / place.width, local % place.width);
+    pub fn share(&self, index: usize, rank: usize) -> Option<Share> {
+        let tensor = self.tensors.get(index)?;
+        let place = &self.places[tensor.param];
+        let stage = rank / self.stage_ranks;
+        let local = rank % self.stage_ranks;
+        let row = local / place.width;
+        let column = local % place.width;
         if !place.stages.contains(&stage) || !place.columns.contains(&column) {
             return None;
         }
-        let share = self.of_column(member, column)?;
-        match self.span(member, column) {
-            Some(span) => self.of_row(member, share, span.range(row)?),
+        let share = self.of_column(tensor, column)?;
+        match self.split(tensor, column) {
+            Some(split) => self.of_row(tensor, share, split.range(row)?),
             None => Some(share),
         }
     }
 
     /// Each distinct share of a tensor, with the ranks that hold it in ascending order.
-    pub fn holders(&self, tensor: usize) -> impl Iterator<Item = (Share, Vec<usize>)> + use<> {
+    pub fn holders(&self, index: usize) -> impl Iterator<Item = (Share, Vec<usize>)> + use<> {
         let mut found = HashMap::<Share, Vec<usize>>::new();
-        if let Some(member) = self.members.get(tensor) {
-            let place = &self.places[member.family];
+        if let Some(tensor) = self.tensors.get(index) {
+            let place = &self.places[tensor.param];
             for column in place.columns.clone() {
-                for (share, rows) in self.in_column(member, column) {
+                for (share, rows) in self.in_column(tensor, column) {
                     let ranks = found.entry(share).or_default();
                     for first in place.stages.clone().map(|stage| stage * self.stage_ranks) {
                         ranks.extend(rows.clone().map(|row| first + row * place.width + column));
@@ -119,31 +121,31 @@ impl Assignment {
     /// The sum over the tensors of the ranks that may hold some of each, for each part of a fused one.
     #[cfg(feature = "checkpoint")]
     pub(crate) fn holdings(&self) -> usize {
-        let holdings = |member: &Member| {
-            let Place { stages, width, columns, cut, .. } = &self.places[member.family];
+        let holdings = |tensor: &AssignedTensor| {
+            let ParamPlacement { stages, width, columns, cut, .. } = &self.places[tensor.param];
             let parts = if let Some(Cut::Even { parts, .. }) = cut { parts.len() } else { 1 };
             stages.len() * columns.len() * (self.stage_ranks / width) * parts
         };
-        self.members.iter().map(holdings).fold(0, usize::saturating_add)
+        self.tensors.iter().map(holdings).fold(0, usize::saturating_add)
     }
 
     /// The shares in a column, each with its rows.
-    fn in_column(&self, member: &Member, column: usize) -> Vec<(Share, Range<usize>)> {
-        let Some(share) = self.of_column(member, column) else { return Vec::new() };
-        let Some(span) = self.span(member, column) else {
-            return vec![(share, 0..self.stage_ranks / self.places[member.family].width)];
+    fn in_column(&self, tensor: &AssignedTensor, column: usize) -> Vec<(Share, Range<usize>)> {
+        let Some(share) = self.of_column(tensor, column) else { return Vec::new() };
+        let Some(split) = self.split(tensor, column) else {
+            return vec![(share, 0..self.stage_ranks / self.places[tensor.param].width)];
         };
         let held =
-            |row| Some((self.of_row(member, share.clone(), span.range(row)?)?, row..row + 1));
-        span.holders().filter_map(held).collect()
+            |row| Some((self.of_row(tensor, share.clone(), split.range(row)?)?, row..row + 1));
+        split.holders().filter_map(held).collect()
     }
 
-    fn of_column(&self, member: &Member, column: usize) -> Option<Share> {
-        let place = &self.places[member.family];
-        let whole = || Share::whole(member.shape.as_slice()).ok();
+    fn of_column(&self, tensor: &AssignedTensor, column: usize) -> Option<Share> {
+        let place = &self.places[tensor.param];
+        let whole = || Share::whole(tensor.shape.as_slice()).ok();
         let Some(cut) = &place.cut else { return whole() };
         let ranges = cut.ranges(column, place.width);
-        match member.step {
+        match tensor.step {
             _ if ranges.is_empty() => None,
             Some(step) => {
                 let coarse = |range: Range<usize>| range.start / step..range.end.div_ceil(step);
@@ -153,16 +155,21 @@ impl Assignment {
         }
     }
 
-    fn of_row(&self, member: &Member, share: Share, elements: Range<usize>) -> Option<Share> {
-        if self.flat && member.role == Role::State {
+    fn of_row(
+        &self,
+        tensor: &AssignedTensor,
+        share: Share,
+        elements: Range<usize>,
+    ) -> Option<Share> {
+        if self.flat && tensor.role == TensorRole::State {
             return share.flattened(elements).ok();
         }
         Some(share)
     }
 
-    fn span(&self, member: &Member, column: usize) -> Option<&Span> {
-        let place = &self.places[member.family];
-        let is_state = matches!(member.role, Role::State | Role::Counter);
-        place.spans.get(column - place.columns.start).filter(|_| is_state)
+    fn split(&self, tensor: &AssignedTensor, column: usize) -> Option<&ParamSplit> {
+        let place = &self.places[tensor.param];
+        let is_state = matches!(tensor.role, TensorRole::State | TensorRole::Counter);
+        place.splits.get(column - place.columns.start).filter(|_| is_state)
     }
 }

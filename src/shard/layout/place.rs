@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use super::assignment::{Assignment, Cut, Member, Place};
-use super::family::{Families, Family, Role};
-use super::notes::Tally;
-use super::usual::{Conventions, Experts, Stage, TpCut, Traits, weight_of_bias};
-use super::{Layout, TensorSpec};
+use super::assignment::{AssignedTensor, Assignment, Cut, ParamPlacement};
+use super::conventions::{Conventions, Experts, Stage, TpCut, Traits, weight_of_bias};
+use super::params::{Param, Params, TensorRole};
+use super::settings::Layout;
+use super::spec::TensorSpec;
+use super::summary::Summary;
 use crate::error::mismatch;
 use crate::shard::Sharding;
-use crate::shard::partition::Span;
+use crate::shard::partition::ParamSplit;
 use crate::shard::placement::fused_parts;
 use crate::shard::rect::{Dims, gcd};
 use crate::{Error, Result};
@@ -19,24 +20,36 @@ fn about(key: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("{key:?}"))
 }
 
-pub(super) fn assign(layout: &Layout, tensors: &[TensorSpec]) -> Result<Assignment> {
-    let families = Families::of(tensors)?;
-    let parameters = families.all.iter().map(|family| (family.key, family.shape()));
+impl Layout {
+    /// Decides which rank holds what. Every rank must pass all of the model's tensors, in the same
+    /// order: the layers and experts are counted from them, and optimizer sharding takes the
+    /// parameters in that order.
+    ///
+    /// Tensors that do not fit the layout, such as FP8 codes that would be cut inside a block, give
+    /// an [`ErrorKind::Mismatch`](crate::ErrorKind::Mismatch).
+    pub fn assign(&self, tensors: &[TensorSpec]) -> Result<Assignment> {
+        assign(self, tensors)
+    }
+}
+
+fn assign(layout: &Layout, tensors: &[TensorSpec]) -> Result<Assignment> {
+    let params = Params::of(tensors)?;
+    let parameters = params.all.iter().map(|param| (param.key, param.shape()));
     let conventions = Conventions::of(parameters, layout.transposed);
-    let mut tally = Tally::new(layout, conventions.transposed);
-    let mut traits = Vec::with_capacity(families.all.len());
+    let mut summary = Summary::new(layout, conventions.transposed);
+    let mut traits = Vec::with_capacity(params.all.len());
     let mut experts_among = HashMap::new();
     let mut rule_used = vec![false; layout.rules.len()];
-    for family in &families.all {
-        let mut own = conventions.traits(family.key, family.shape());
+    for param in &params.all {
+        let mut own = conventions.traits(param.key, param.shape());
         if let Stage::OfLayer(layer) = own.stage {
-            tally.layers = tally.layers.max(layer.saturating_add(1));
+            summary.layers = summary.layers.max(layer.saturating_add(1));
         }
-        if let Some(&axis) = layout.interleaved.get(family.key) {
+        if let Some(&axis) = layout.interleaved.get(param.key) {
             own.cut = Some(TpCut { axis, parts: &[1], unit: 1 });
         }
-        if let Some(rule) = layout.rules.iter().position(|rule| rule.matches(family.key)) {
-            layout.rules[rule].apply(family.key, &mut own).map_err(about(family.key))?;
+        if let Some(rule) = layout.rules.iter().position(|rule| rule.matches(param.key)) {
+            layout.rules[rule].apply(param.key, &mut own).map_err(about(param.key))?;
             rule_used[rule] = true;
         }
         if let Experts::One { number, among } = own.experts {
@@ -48,29 +61,30 @@ pub(super) fn assign(layout: &Layout, tensors: &[TensorSpec]) -> Result<Assignme
     for (rule, _) in layout.rules.iter().zip(rule_used).filter(|(_, used)| !used) {
         rule.check_unused()?;
     }
-    let stage_ends = stage_ends(layout, tally.layers);
-    let placer = Placer { layout, families: &families, traits: &traits, experts_among, stage_ends };
-    let place = |(family, traits): (&Family, &Traits)| {
-        let place = placer.place(family, traits).map_err(about(family.key))?;
-        tally.parameter(traits.experts, placer.count_experts(family, traits), &place);
+    let stage_ends = stage_ends(layout, summary.layers);
+    let placer = Placer { layout, params: &params, traits: &traits, experts_among, stage_ends };
+    let place = |(param, traits): (&Param, &Traits)| {
+        let place = placer.place(param, traits).map_err(about(param.key))?;
+        summary.parameter(traits.experts, placer.count_experts(param, traits), &place);
         Ok(place)
     };
-    let mut places = families.all.iter().zip(&traits).map(place).collect::<Result<Vec<_>>>()?;
-    placer.share_out_state(&mut places)?;
+    let mut places = params.all.iter().zip(&traits).map(place).collect::<Result<Vec<_>>>()?;
+    placer.shard_optimizer_state(&mut places)?;
 
-    let member = |(tensor, &(family, role)): (&TensorSpec, &(usize, Role))| {
-        let cut = places[family].cut.as_ref();
-        let step = match (role, families.all[family].like) {
-            (Role::Parameter | Role::State, _) => Some(1),
-            (Role::Scales, Some(codes)) => scale_step(codes, tensor, cut)?,
+    let assign_tensor = |(tensor, &(param, role)): (&TensorSpec, &(usize, TensorRole))| {
+        let cut = places[param].cut.as_ref();
+        let step = match (role, params.all[param].like) {
+            (TensorRole::Parameter | TensorRole::State, _) => Some(1),
+            (TensorRole::Scales, Some(codes)) => scale_step(codes, tensor, cut)?,
             _ => None,
         };
-        tally.tensor(role, cut.is_some() && step.is_none());
-        Ok(Member { family, role, shape: Dims::from_slice(&tensor.shape), step })
+        summary.tensor(role, cut.is_some() && step.is_none());
+        Ok(AssignedTensor { param, role, shape: Dims::from_slice(&tensor.shape), step })
     };
-    let members = tensors.iter().zip(&families.members).map(member).collect::<Result<_>>()?;
-    let (stage_ranks, flat) = (layout.tp * layout.dp, matches!(layout.sharding, Sharding::V2(_)));
-    Ok(Assignment { stage_ranks, flat, places, members, notes: tally.notes() })
+    let assigned = tensors.iter().zip(&params.roles).map(assign_tensor).collect::<Result<_>>()?;
+    let stage_ranks = layout.tp * layout.dp;
+    let flat = matches!(layout.sharding, Sharding::V2(_));
+    Ok(Assignment { stage_ranks, flat, places, tensors: assigned, notes: summary.notes() })
 }
 
 /// For each stage, the first layer after it.
@@ -86,33 +100,35 @@ fn stage_ends(layout: &Layout, layers: usize) -> Vec<usize> {
 
 struct Placer<'a> {
     layout: &'a Layout,
-    families: &'a Families<'a>,
+    params: &'a Params<'a>,
     traits: &'a [Traits<'a>],
     experts_among: HashMap<&'a str, usize>,
     stage_ends: Vec<usize>,
 }
 
 impl Placer<'_> {
-    fn is_dealt(&self, traits: &Traits) -> bool {
+    fn is_expert_parallel(&self, traits: &Traits) -> bool {
         self.layout.ep > 1 && !matches!(traits.experts, Experts::None)
     }
 
     /// How many experts the parameter's layer has.
-    fn count_experts(&self, family: &Family, traits: &Traits) -> usize {
+    fn count_experts(&self, param: &Param, traits: &Traits) -> usize {
         match traits.experts {
             Experts::None => 0,
-            Experts::Stacked { axis } => family.shape().get(axis).copied().unwrap_or(0),
+            Experts::Stacked { axis } => param.shape().get(axis).copied().unwrap_or(0),
             Experts::Joined { count } => count,
             Experts::One { among, .. } => self.experts_among[among],
         }
     }
 
-    fn place(&self, family: &Family, traits: &Traits) -> Result<Place> {
+    fn place(&self, param: &Param, traits: &Traits) -> Result<ParamPlacement> {
         let Layout { tp, ep, ref table, .. } = *self.layout;
-        let (shape, experts) = (family.shape(), self.count_experts(family, traits));
-        let width = if self.is_dealt(traits) { ep } else { tp };
+        let shape = param.shape();
+        let experts = self.count_experts(param, traits);
+        let width = if self.is_expert_parallel(traits) { ep } else { tp };
         let stages = self.stages(traits.stage)?;
-        let mut place = Place { stages, width, columns: 0..width, cut: None, spans: Vec::new() };
+        let mut place =
+            ParamPlacement { stages, width, columns: 0..width, cut: None, splits: Vec::new() };
         let unlike =
             |listed| mismatch(format!("it needs {experts} experts, and the table has {listed}"));
         let cut = match (traits.experts, table) {
@@ -121,9 +137,9 @@ impl Placer<'_> {
                     Some(map) => *map.table().get(number).ok_or_else(|| unlike(map.experts()))?,
                     None => number / experts.div_ceil(ep),
                 };
-                return Ok(Place { columns: column..column + 1, ..place });
+                return Ok(ParamPlacement { columns: column..column + 1, ..place });
             }
-            _ if family.like.is_none() || shape.contains(&0) => return Ok(place),
+            _ if param.like.is_none() || shape.contains(&0) => return Ok(place),
             (Experts::Stacked { .. } | Experts::Joined { .. }, Some(map))
                 if ep > 1 && map.experts() != experts =>
             {
@@ -142,7 +158,7 @@ impl Placer<'_> {
                 even(shape, TpCut { axis, parts: &[1], unit: 1 })?
             }
             _ => match traits.cut {
-                Some(cut) if tp > 1 => even(shape, self.in_whole_blocks(family, cut))?,
+                Some(cut) if tp > 1 => even(shape, self.in_whole_blocks(param, cut))?,
                 _ => return Ok(place),
             },
         };
@@ -150,8 +166,8 @@ impl Placer<'_> {
             let longest = parts.iter().map(|part| part.len().div_ceil(*unit)).max();
             place.columns.end = width.min(longest.unwrap_or(0));
         }
-        family.like.map_or(Ok(()), |like| check_blocks(like, &cut, &place))?;
-        Ok(Place { cut: Some(cut), ..place })
+        param.like.map_or(Ok(()), |like| check_blocks(like, &cut, &place))?;
+        Ok(ParamPlacement { cut: Some(cut), ..place })
     }
 
     fn stages(&self, stage: Stage) -> Result<Range<usize>> {
@@ -171,14 +187,14 @@ impl Placer<'_> {
     }
 
     /// Widens the unit of a cut of FP8 codes, and of their bias, which must keep the same outputs.
-    fn in_whole_blocks<'c>(&self, family: &Family, cut: TpCut<'c>) -> TpCut<'c> {
+    fn in_whole_blocks<'c>(&self, param: &Param, cut: TpCut<'c>) -> TpCut<'c> {
         if !self.layout.whole_blocks {
             return cut;
         }
-        let weight = weight_of_bias(family.key).and_then(|key| self.families.by_key.get(&*key));
+        let weight = weight_of_bias(param.key).and_then(|key| self.params.by_key.get(&*key));
         let (codes, along) = match weight {
-            Some(&weight) => (self.families.all[weight].like, self.traits[weight].cut),
-            None => (family.like, Some(cut)),
+            Some(&weight) => (self.params.all[weight].like, self.traits[weight].cut),
+            None => (param.like, Some(cut)),
         };
         let along = codes.zip(along).filter(|(codes, along)| along.axis < codes.shape.len());
         let block = along.map_or(1, |(codes, along)| codes.block_along(along.axis));
@@ -186,15 +202,18 @@ impl Placer<'_> {
     }
 
     /// Partitions the optimizer state within each column of each stage, dense and expert apart.
-    fn share_out_state(&self, places: &mut [Place]) -> Result<()> {
+    fn shard_optimizer_state(&self, places: &mut [ParamPlacement]) -> Result<()> {
         let Layout { tp, dp, sharding, .. } = *self.layout;
         let mut groups = BTreeMap::<_, Vec<usize>>::new();
-        for (index, (family, place)) in self.families.all.iter().zip(&mut *places).enumerate() {
+        for (index, (param, place)) in self.params.all.iter().zip(&mut *places).enumerate() {
             let rows = tp * dp / place.width;
-            if family.has_state && rows > 1 && sharding != Sharding::None {
-                place.spans = vec![Span::default(); place.columns.len()];
-                let grid =
-                    (place.stages.start, place.stages.end, self.is_dealt(&self.traits[index]));
+            if param.has_state && rows > 1 && sharding != Sharding::None {
+                place.splits = vec![ParamSplit::default(); place.columns.len()];
+                let grid = (
+                    place.stages.start,
+                    place.stages.end,
+                    self.is_expert_parallel(&self.traits[index]),
+                );
                 for column in place.columns.clone() {
                     groups.entry((grid, rows, column)).or_default().push(index);
                 }
@@ -202,7 +221,7 @@ impl Placer<'_> {
         }
         for ((_, rows, column), group) in groups {
             let local = |&index: &usize| {
-                let like = self.families.all[index].like?;
+                let like = self.params.all[index].like?;
                 Some((local_len(&like.shape, &places[index], column), like.dtype))
             };
             let sizes = group.iter().filter_map(local);
@@ -213,9 +232,9 @@ impl Placer<'_> {
                 Sharding::V2(v2) => v2.partition(&Vec::from_iter(sizes), rows)?,
                 Sharding::None => continue,
             };
-            for (index, span) in group.into_iter().zip(partition.spans) {
+            for (index, split) in group.into_iter().zip(partition.splits) {
                 let place = &mut places[index];
-                place.spans[column - place.columns.start] = span;
+                place.splits[column - place.columns.start] = split;
             }
         }
         Ok(())
@@ -230,7 +249,7 @@ fn even(shape: &[usize], TpCut { axis, parts, unit }: TpCut) -> Result<Cut> {
     Ok(Cut::Even { axis, parts, unit })
 }
 
-fn local_len(shape: &[usize], place: &Place, column: usize) -> usize {
+fn local_len(shape: &[usize], place: &ParamPlacement, column: usize) -> usize {
     let len: usize = shape.iter().product();
     place.cut.as_ref().map_or(len, |cut| {
         let held: usize = cut.ranges(column, place.width).iter().map(Range::len).sum();
@@ -238,11 +257,11 @@ fn local_len(shape: &[usize], place: &Place, column: usize) -> usize {
     })
 }
 
-fn check_blocks(codes: &TensorSpec, cut: &Cut, place: &Place) -> Result<()> {
-    let (axis, shape) = (cut.axis(), &codes.shape);
-    let (Some([rows, cols]), step @ 2..) = (codes.block, codes.block_along(axis)) else {
-        return Ok(());
-    };
+fn check_blocks(codes: &TensorSpec, cut: &Cut, place: &ParamPlacement) -> Result<()> {
+    let axis = cut.axis();
+    let shape = &codes.shape;
+    let Some([rows, cols]) = codes.block else { return Ok(()) };
+    let step @ 2.. = codes.block_along(axis) else { return Ok(()) };
     // The ranges tile the axis, so every cut is the start of one.
     let ranges = place.columns.clone().flat_map(|column| cut.ranges(column, place.width));
     let Some(at) = ranges.map(|range| range.start).find(|at| !at.is_multiple_of(step)) else {

@@ -2,9 +2,10 @@
 
 use wildmatch::WildMatch;
 
-use super::usual::{Experts, Stage, TpCut, Traits, number};
+use super::conventions::{Experts, Stage, TpCut, Traits};
 use crate::Result;
 use crate::error::{ensure, mismatch};
+use crate::shard::names::number;
 
 const MAX_PARTS: usize = 256;
 
@@ -26,12 +27,12 @@ pub struct TensorRule {
     axis: Option<usize>,
     parts: Option<Vec<usize>>,
     unit: Option<usize>,
-    experts: Option<Kind>,
+    experts: Option<ExpertKind>,
     stage: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum ExpertKind {
     Dense,
     Stacked,
     Numbered,
@@ -42,8 +43,17 @@ impl TensorRule {
     pub fn new(pattern: impl Into<String>) -> Self {
         let pattern = pattern.into();
         let glob = WildMatch::new(&pattern);
-        let (axis, parts, unit, experts, stage) = (None, None, None, None, None);
-        Self { pattern, glob, optional: false, whole: false, axis, parts, unit, experts, stage }
+        Self {
+            pattern,
+            glob,
+            optional: false,
+            whole: false,
+            axis: None,
+            parts: None,
+            unit: None,
+            experts: None,
+            stage: None,
+        }
     }
 
     /// The rule may match no parameter, which is otherwise taken for a mistake.
@@ -51,7 +61,7 @@ impl TensorRule {
         Self { optional: true, ..self }
     }
 
-    /// They are not cut, nor dealt out unless this rule says that they are experts.
+    /// They are not cut, nor split over expert-parallel ranks unless this rule says that they are experts.
     pub fn whole(self) -> Self {
         Self { whole: true, ..self }
     }
@@ -73,17 +83,17 @@ impl TensorRule {
 
     /// They are not experts.
     pub fn dense(self) -> Self {
-        Self { experts: Some(Kind::Dense), ..self }
+        Self { experts: Some(ExpertKind::Dense), ..self }
     }
 
     /// Their first axis is the experts, or the second where the name says that layers are stacked too.
     pub fn stacked_experts(self) -> Self {
-        Self { experts: Some(Kind::Stacked), ..self }
+        Self { experts: Some(ExpertKind::Stacked), ..self }
     }
 
     /// Each belongs to one expert, whose global number is the last number between the key's dots.
     pub fn numbered_experts(self) -> Self {
-        Self { experts: Some(Kind::Numbered), ..self }
+        Self { experts: Some(ExpertKind::Numbered), ..self }
     }
 
     /// They are on this pipeline stage.
@@ -127,22 +137,26 @@ impl TensorRule {
 
     pub(super) fn apply<'a>(&'a self, key: &'a str, traits: &mut Traits<'a>) -> Result<()> {
         if self.whole {
-            (traits.cut, traits.experts) = (None, Experts::None);
+            traits.cut = None;
+            traits.experts = Experts::None;
         }
         if let Some(axis) = self.axis {
-            let (parts, unit) = (self.parts.as_deref().unwrap_or(&[1]), self.unit.unwrap_or(1));
+            let parts = self.parts.as_deref().unwrap_or(&[1]);
+            let unit = self.unit.unwrap_or(1);
             traits.cut = Some(TpCut { axis, parts, unit });
         }
         traits.stage = self.stage.map_or(traits.stage, Stage::Given);
         traits.experts = match self.experts {
             None => traits.experts,
-            Some(Kind::Dense) => Experts::None,
+            Some(ExpertKind::Dense) => Experts::None,
             // The name may have told that the layers come first.
-            Some(Kind::Stacked) if matches!(traits.experts, Experts::Stacked { axis: 1, .. }) => {
+            Some(ExpertKind::Stacked)
+                if matches!(traits.experts, Experts::Stacked { axis: 1, .. }) =>
+            {
                 traits.experts
             }
-            Some(Kind::Stacked) => Experts::Stacked { axis: 0 },
-            Some(Kind::Numbered) => last_number(key).ok_or_else(|| {
+            Some(ExpertKind::Stacked) => Experts::Stacked { axis: 0 },
+            Some(ExpertKind::Numbered) => last_number(key).ok_or_else(|| {
                 let message = format!("the rule for {:?} needs an expert's number", self.pattern);
                 mismatch(message)
             })?,

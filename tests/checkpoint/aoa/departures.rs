@@ -29,7 +29,8 @@ tests! {
 const HEADS: &str = "num_heads=4, num_key_value_groups=2";
 
 fn comments_and_attributes_in_any_order_are_read() -> Outcome {
-    let ([a, b], [q]) = (distinct(&[2, 3]), distinct(&[1, 8]));
+    let [a, b] = distinct(&[2, 3]);
+    let [q] = distinct(&[1, 8]);
     let rules = format!(
         "# a comment\n\np[0:2]^T -> p, axis=0 # another\n\
          p -> p, dst_dtype='float16', src_dtype='float32'\nq -> q, {HEADS}, fused_qkv_old"
@@ -39,7 +40,8 @@ fn comments_and_attributes_in_any_order_are_read() -> Outcome {
 }
 
 fn a_shape_unlike_the_declared_one_is_refused() -> Outcome {
-    let ([a], [b]) = (distinct(&[2, 4]), distinct(&[2, 3]));
+    let [a] = distinct(&[2, 4]);
+    let [b] = distinct(&[2, 3]);
     let saved = Saved::whole(&model([("a", &a), ("b", &b)]))?;
     for (key, like) in [("c", a.t()), ("c", b.clone()), ("a", a.t())] {
         let found = saved.load(&Rules::parse("a -> c")?, &model([(key, &like)]), &[]);
@@ -50,7 +52,8 @@ fn a_shape_unlike_the_declared_one_is_refused() -> Outcome {
 
 fn only_shards_on_the_fused_axis_count() -> Outcome {
     let [g, u] = distinct(&[4, 4]);
-    let (plain, woven) = (concat([&g, &u], 1), weave([&g, &u], 1, 2));
+    let plain = concat([&g, &u], 1);
+    let woven = weave([&g, &u], 1, 2);
     let parts = model([("g", &g), ("u", &u)]);
     let saved = Saved::whole(&parts)?;
     saved.loads("g, u -> f, fused_ffn", &model([("f", &plain)]), &[("f", 0, 2)])?;
@@ -62,7 +65,8 @@ fn only_shards_on_the_fused_axis_count() -> Outcome {
 
 fn an_unclear_degree_is_refused() -> Outcome {
     let [g, u] = distinct(&[2, 4]);
-    let (saved, f) = (Saved::whole(&model([("g", &g), ("u", &u)]))?, concat([&g, &u], 1));
+    let saved = Saved::whole(&model([("g", &g), ("u", &u)]))?;
+    let f = concat([&g, &u], 1);
     let copied = Rules::parse("g, u -> f, fused_ffn\nf -> h")?;
     let found = saved.load(&copied, &model([("f", &f), ("h", &f)]), &[("f", 1, 2)]);
     fails(found, "shape", &["1 shards in one tensor of the destination, and 2 in another"])?;
@@ -127,7 +131,8 @@ fn optimizer_entries_are_never_cast() -> Outcome {
 }
 
 fn beta_powers_follow_the_first_element() -> Outcome {
-    let ([a, b], [p, q]) = (distinct(&[2, 2]), distinct(&[1]));
+    let [a, b] = distinct(&[2, 2]);
+    let [p, q] = distinct(&[1]);
     let saved = Saved::whole(&model([
         ("a", &a),
         ("b", &b),
@@ -184,7 +189,8 @@ fn fusing_refuses_what_it_would_scramble() -> Outcome {
 }
 
 fn macros_hide_no_tensor() -> Outcome {
-    let ([q, other], [k]) = (distinct(&[1, 4]), distinct(&[1, 2]));
+    let [q, other] = distinct(&[1, 4]);
+    let [k] = distinct(&[1, 2]);
     let bystanders = model([("q.10", &other), ("a_transpose_tmp", &other)]);
     let mut source = model([("q.1", &q), ("a", &k.t())]);
     let mut wanted = model([("f", &weave([&q, &k, &k], 1, 2))]);
@@ -205,7 +211,8 @@ fn casts_are_checked_where_they_stand() -> Outcome {
 }
 
 fn every_statement_reverses() -> Outcome {
-    let ([g, u, q], [k, v]) = (distinct(&[2, 4]), distinct(&[2, 2]));
+    let [g, u, q] = distinct(&[2, 4]);
+    let [k, v] = distinct(&[2, 2]);
     let parts = model([("g", &g), ("u", &u), ("q", &q), ("k", &k), ("v", &v)]);
     let fused = model([("f", &weave([&g, &u], 1, 2)), ("w", &weave([&q, &k, &v], 1, 2))]);
     let cuts = [("f", 1, 2), ("w", 1, 2)];
@@ -228,7 +235,8 @@ fn every_statement_reverses() -> Outcome {
 }
 
 fn every_reader_of_a_tensor_gets_its_data() -> Outcome {
-    let ([a], [p]) = (distinct(&[2, 2]), distinct(&[1]));
+    let [a] = distinct(&[2, 2]);
+    let [p] = distinct(&[1]);
     let saved = Saved::whole(&model([("a", &a), ("a.beta1_pow_acc_0", &p)]))?;
     let wanted = model([
         ("a", &a),

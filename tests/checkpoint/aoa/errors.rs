@@ -137,7 +137,8 @@ fn unreadable_files_and_unknown_names_are_refused() -> Outcome {
 }
 
 fn damaged_programs_never_panic() -> Outcome {
-    let (saved, mut rng) = (source()?, Rng::with_seed(1));
+    let saved = source()?;
+    let mut rng = Rng::with_seed(1);
     let alphabet: Vec<char> = "ae_.*$^T[]:,=()'-> 0129\n#é字\u{301}".chars().collect();
     for _ in 0..cases(3000) {
         let mut text: Vec<char> = MISTAKES[rng.usize(..MISTAKES.len())].0.chars().collect();

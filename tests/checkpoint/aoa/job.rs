@@ -60,12 +60,14 @@ struct Shard<'a> {
 impl<'a> Shard<'a> {
     fn all(model: &'a Model, cuts: &[Cut], rank: usize) -> Result<Vec<Self>> {
         let shard = |(key, tensor): (&'a String, &Tensor)| {
-            let (mut share, mut local, mut cut) =
-                (Share::whole(&*tensor.shape)?, tensor.clone(), None);
+            let mut share = Share::whole(&*tensor.shape)?;
+            let mut local = tensor.clone();
+            let mut cut = None;
             if let Some(&(_, axis, count)) = cuts.iter().find(|cut| cut.0 == key) {
                 let [start, end] = [0, 1].map(|n| (rank % count + n) * tensor.shape[axis] / count);
                 share = share.select(axis, std::iter::once(start..end))?;
-                (local, cut) = (tensor.slice(axis, start, end - start), Some((axis, start)));
+                local = tensor.slice(axis, start, end - start);
+                cut = Some((axis, start));
             }
             let words = bytemuck::pod_collect_to_vec(&local.bytes());
             Ok(Self { key, share, cut, local, words })
@@ -139,7 +141,8 @@ impl Saved {
             Ok(report.map(|report| (shards, report.warnings().to_vec())))
         });
         let each = each.unwrap().into_iter().collect::<Result<Vec<_>>>()?;
-        let (mut model, mut seen) = (blank.clone(), BTreeSet::new());
+        let mut model = blank.clone();
+        let mut seen = BTreeSet::new();
         for shard in each.iter().flat_map(|(shards, _)| shards) {
             let local = Tensor::from_bytes(shard.local.dtype, &shard.local.shape, shard.bytes());
             let whole = model.get_mut(shard.key).unwrap();

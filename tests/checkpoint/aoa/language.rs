@@ -70,7 +70,9 @@ fn ids_and_ranges_compose() -> Outcome {
 }
 
 fn scalars_and_empty_tensors_move() -> Outcome {
-    let ([a, b], [empty], [full]) = (distinct(&[]), distinct(&[0, 2]), distinct(&[3, 2]));
+    let [a, b] = distinct(&[]);
+    let [empty] = distinct(&[0, 2]);
+    let [full] = distinct(&[3, 2]);
     let rules = Rules::parse("a^T, b -> v, stack=0\ne^T -> x, y, axis=0")?;
     let none = Tensor::counting(&[1, 0], 0);
     let results = model([("v", &stack([&a, &b], 0)), ("x", &none), ("y", &none)]);
@@ -80,7 +82,8 @@ fn scalars_and_empty_tensors_move() -> Outcome {
 }
 
 fn optimizer_entries_follow_a_stack() -> Outcome {
-    let ([a, b, m, n], [p]) = (distinct(&[2, 3]), distinct(&[1]));
+    let [a, b, m, n] = distinct(&[2, 3]);
+    let [p] = distinct(&[1]);
     let apart = model([
         ("e.0", &a),
         ("e.1", &b),

@@ -31,7 +31,8 @@ fn long_chains_need_no_stack() -> Outcome {
 fn every_expert_of_deepseek_v3_is_stacked() -> Outcome {
     let (mut apart, mut stacked) = (Model::new(), Model::new());
     for layer in 0..61 {
-        let (prefix, first) = (format!("model.layers.{layer}.mlp.experts"), layer * 768);
+        let prefix = format!("model.layers.{layer}.mlp.experts");
+        let first = layer * 768;
         for e in 0..256 {
             for (name, at) in [("gate", 2 * e), ("up", 2 * e + 1), ("down", 512 + e)] {
                 apart.insert(

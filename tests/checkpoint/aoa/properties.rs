@@ -65,11 +65,14 @@ impl Program {
 
     fn add_statement(&mut self, rng: &mut Rng, reversible: bool) {
         let key = rng.choice(self.results.keys().collect::<Vec<_>>()).unwrap().clone();
-        let (mut x, mut left) = (self.results.remove(&key).unwrap(), key);
+        let mut x = self.results.remove(&key).unwrap();
+        let mut left = key;
         if rng.usize(..4) == 0 {
-            (x, left) = (x.t(), left + "^T");
+            x = x.t();
+            left = left + "^T";
         }
-        let (axes, axis) = (x.shape.len(), rng.usize(..x.shape.len()));
+        let axes = x.shape.len();
+        let axis = rng.usize(..x.shape.len());
         let (attributes, outputs) = match rng.usize(..10) {
             0 => {
                 let order = shuffled(rng, axes);
@@ -84,7 +87,8 @@ impl Program {
                 (format!("axis={axis}"), vec![concat(&parts, axis)])
             }
             5 if axes < 5 => {
-                let (parts, axis) = (self.partners(rng, x, &mut left, None), rng.usize(..=axes));
+                let parts = self.partners(rng, x, &mut left, None);
+                let axis = rng.usize(..=axes);
                 (format!("stack={axis}"), vec![stack(&parts, axis)])
             }
             6 if axes > 1 && x.shape[axis] < 9 => {
@@ -142,7 +146,8 @@ impl Program {
 }
 
 fn rearrange(rng: &mut Rng, x: &Tensor) -> (String, Vec<Tensor>) {
-    let (mut split, mut from) = (Vec::new(), String::new());
+    let mut split = Vec::new();
+    let mut from = String::new();
     for &len in &x.shape {
         from += "(";
         for factor in factors(rng, len, 3) {
@@ -152,7 +157,8 @@ fn rearrange(rng: &mut Rng, x: &Tensor) -> (String, Vec<Tensor>) {
         from += ")";
     }
     let order = shuffled(rng, split.len());
-    let (mut merged, mut to) = (Vec::new(), String::new());
+    let mut merged = Vec::new();
+    let mut to = String::new();
     for group in order.chunks(rng.usize(order.len().div_ceil(5)..=order.len())) {
         merged.push(group.iter().map(|&factor| split[factor]).product());
         to += &format!("({})", group.iter().map(|f| format!("f{f}")).collect::<Vec<_>>().join(" "));
@@ -200,7 +206,8 @@ fn sharding_does_not_change_the_result() -> Outcome {
 
 fn fused_layouts_depend_on_their_own_axis_alone() -> Outcome {
     for_random(48, |rng, _| {
-        let (axis, queries) = (rng.usize(..2), rng.usize(1..4));
+        let axis = rng.usize(..2);
+        let queries = rng.usize(1..4);
         let heads = format!("num_heads={}, num_key_value_groups=4", 4 * queries);
         let (layout, lens) = match rng.bool() {
             true => ("fused_ffn".to_owned(), vec![8, 8]),

@@ -40,7 +40,9 @@ fn stack_layer(model: &mut Model, family: Family, layer: usize, experts: usize, 
         let key = |e| format!("model.layers.{layer}.{module}.experts.{e}.{name}.weight{suffix}");
         (0..experts).map(|e| model.remove(&key(e)).unwrap()).collect::<Vec<_>>()
     });
-    let (dtype, inner, hidden) = (gate[0].dtype, gate[0].shape[0], gate[0].shape[1]);
+    let dtype = gate[0].dtype;
+    let inner = gate[0].shape[0];
+    let hidden = gate[0].shape[1];
     let gate_up = Tensor::from_fn(dtype, &[experts, 2 * inner, hidden], |at| {
         (if at[1] < inner { &gate } else { &up })[at[0]].at(&[at[1] % inner, at[2]])
     });
@@ -93,7 +95,8 @@ fn fp8_scales_are_stacked_with_their_codes() -> Outcome {
     let apart = Saved::open(&fixture.join("expected.safetensors"))?.read()?;
     let mut stacked = apart.clone();
     ["", "_scale_inv"].iter().for_each(|suffix| stack_layer(&mut stacked, DEEPSEEK, 1, 4, suffix));
-    let (published, rules) = (Saved::open(&fixture.join("ckpt"))?, Rules::shipped("deepseek-v3")?);
+    let published = Saved::open(&fixture.join("ckpt"))?;
+    let rules = Rules::shipped("deepseek-v3")?;
     published.gives(&rules, &stacked)?;
     published.converted(&rules)?.0.gives(&rules.reversed(), &apart)
 }
@@ -101,7 +104,9 @@ fn fp8_scales_are_stacked_with_their_codes() -> Outcome {
 fn gpt_oss_is_transposed_and_no_longer_interleaved() -> Outcome {
     let fixture = data_file("checkpoints/hf_gpt_oss_stacked")?;
     let published = Saved::open(&fixture.join("expected.safetensors"))?.read()?;
-    let (experts, hidden, inner) = (4, 16, 12);
+    let experts = 4;
+    let hidden = 16;
+    let inner = 12;
     let column = |row: usize| if row < inner { 2 * row } else { 2 * (row - inner) + 1 };
     let ours = |(key, t): (&String, &Tensor)| {
         let (layer, name) = key.split_once(".experts.").unwrap_or_default();
@@ -121,8 +126,8 @@ fn gpt_oss_is_transposed_and_no_longer_interleaved() -> Outcome {
         };
         (format!("{layer}.experts.{name}"), tensor)
     };
-    let (wanted, rules): (Model, _) =
-        (published.iter().map(ours).collect(), Rules::shipped("gpt-oss")?.strict());
+    let wanted: Model = published.iter().map(ours).collect();
+    let rules = Rules::shipped("gpt-oss")?.strict();
     let cuts = [("model.layers.1.mlp.experts.gate_then_up.weight", 1, 3)];
     Saved::open(&fixture.join("ckpt"))?.load(&rules, &wanted, &cuts)?.expect(&wanted)?;
     both_ways(&rules, &published, &wanted)
@@ -216,7 +221,8 @@ fn another_model_is_refused() -> Outcome {
         source.extend(shaped("model.layers.0.", &[("input_layernorm.weight", &[4])]));
         fails(Saved::whole(&source)?.convert(&rules), kind, &[text])
     };
-    let (gpt_oss, qwen) = (Rules::shipped("gpt-oss")?, Rules::shipped("qwen-moe")?);
+    let gpt_oss = Rules::shipped("gpt-oss")?;
+    let qwen = Rules::shipped("qwen-moe")?;
     let mixtral = Rules::shipped("mixtral")?.reversed();
     refuses(gpt_oss.clone(), &[&STACKED], "pattern", "gate_up_proj_bias")?;
     refuses(gpt_oss.clone().allow_skips(), &[&STACKED], "shape", "are not [E, 2I, H]")?;

@@ -59,7 +59,8 @@ fn a_stack_refuses_gaps() -> Outcome {
 
 fn a_destination_may_take_part_of_a_stack_only_on_purpose() -> Outcome {
     let [s] = distinct(&[3, 2]);
-    let (saved, rules) = (Saved::whole(&model([("s", &s)]))?, Rules::parse("s -> e.*, unstack=0")?);
+    let saved = Saved::whole(&model([("s", &s)]))?;
+    let rules = Rules::parse("s -> e.*, unstack=0")?;
     let last = model([("e.2", &s.member(0, 2))]);
     fails(saved.load(&rules, &last, &[]), "pattern", &["only 1 of the 3", "`optional:`"])?;
     let found = saved.load(&rules.clone().allow_skips(), &last, &[])?;
@@ -70,8 +71,8 @@ fn a_destination_may_take_part_of_a_stack_only_on_purpose() -> Outcome {
 
 fn reshape_keeps_the_order() -> Outcome {
     let [a] = distinct(&[4, 6]);
-    let (saved, rules) =
-        (Saved::whole(&model([("a", &a)]))?, Rules::parse("a^T -> b, reshape='[3, -1, 4]'")?);
+    let saved = Saved::whole(&model([("a", &a)]))?;
+    let rules = Rules::parse("a^T -> b, reshape='[3, -1, 4]'")?;
     saved.gives(&rules, &model([("b", &a.t().reshape(&[3, 2, 4]))]))?;
     fails(saved.convert(&rules.reversed()), "attribute", &["use `rearrange`"])
 }

@@ -54,7 +54,8 @@ fn every_spelling_follows_a_transpose_and_a_rename() -> Outcome {
 }
 
 fn state_that_no_rule_touches_keeps_its_key() -> Outcome {
-    let ([a], [steps]) = (distinct(&[2]), distinct(&[1]));
+    let [a] = distinct(&[2]);
+    let [steps] = distinct(&[1]);
     let mut source = with_state("o", Tensor::clone);
     source.extend(model([("b.w_0", &a), ("optimizer_steps", &steps), ("trainer.step", &steps)]));
     let mut wanted = source.clone();
@@ -66,7 +67,8 @@ fn state_that_no_rule_touches_keeps_its_key() -> Outcome {
 }
 
 fn counters_follow_a_join_and_a_split() -> Outcome {
-    let ([a, b], [step]) = (distinct(&[2]), distinct(&[]));
+    let [a, b] = distinct(&[2]);
+    let [step] = distinct(&[]);
     let apart = model([("a", &a), ("b", &b), ("optim.a.step", &step), ("optim.b.step", &step)]);
     let joined = model([("c", &concat([&a, &b], 0)), ("optim.c.step", &step)]);
     both_ways(&Rules::parse("a, b -> c, axis=0")?, &apart, &joined)
@@ -74,7 +76,8 @@ fn counters_follow_a_join_and_a_split() -> Outcome {
 
 fn either_side_may_hold_state_alone() -> Outcome {
     let [w, m] = distinct(&[2, 2]);
-    let (rules, key) = ("model.o^T -> model.o", "optimizer.state.o.exp_avg");
+    let rules = "model.o^T -> model.o";
+    let key = "optimizer.state.o.exp_avg";
     let both = Saved::whole(&model([("model.o", &w), (key, &m)]))?;
     both.loads(rules, &model([(key, &m.t())]), &[])?;
     both.loads(rules, &model([("model.o.exp_avg", &m.t())]), &[])?;
@@ -114,7 +117,8 @@ fn a_join_needs_the_state_of_every_part() -> Outcome {
 }
 
 fn state_that_cannot_follow_is_refused() -> Outcome {
-    let ([w, m], [flat]) = (distinct(&[2, 2]), distinct(&[7]));
+    let [w, m] = distinct(&[2, 2]);
+    let [flat] = distinct(&[7]);
     for (key, name, tensor) in [
         ("optimizer.state.0.exp_avg", "optimizer.state.0", &m),
         ("linear_0.w_0_moment1_0", "linear_0.w_0", &m),
@@ -125,7 +129,8 @@ fn state_that_cannot_follow_is_refused() -> Outcome {
         ("optimizer.distributed.bucket_0.param", "optimizer.distributed.bucket_0.param", &flat),
     ] {
         let saved = Saved::whole(&model([("o", &w), (key, tensor)]))?;
-        let (rules, wanted) = (Rules::parse("o^T -> o")?, model([("o", &w.t()), (key, tensor)]));
+        let rules = Rules::parse("o^T -> o")?;
+        let wanted = model([("o", &w.t()), (key, tensor)]);
         fails(saved.convert(&rules), "stray", &[key, "--weights-only"])?;
         fails(saved.load(&rules, &wanted, &[]), "stray", &[key])?;
         saved.gives(&Rules::parse(&format!("o^T -> o\n{name} -> {name}"))?, &wanted)?;
@@ -143,7 +148,8 @@ fn spellings_are_limited() -> Outcome {
 }
 
 fn weights_only_leaves_all_state_out() -> Outcome {
-    let ([w, m], [steps]) = (distinct(&[2, 2]), distinct(&[1]));
+    let [w, m] = distinct(&[2, 2]);
+    let [steps] = distinct(&[1]);
     let mut source = with_state("o", Tensor::clone);
     let weights = model([("linear_0.w_0", &w), ("fc.w_0", &w), ("trainer.step", &steps)]);
     source.extend(weights.clone());
@@ -153,7 +159,8 @@ fn weights_only_leaves_all_state_out() -> Outcome {
         ("optimizer.state.3.master", &m),
         ("opt.master_weights.linear_7.w_0", &m),
     ]));
-    let (saved, options) = (Saved::whole(&source)?, ConvertOptions::default().weights_only());
+    let saved = Saved::whole(&source)?;
+    let options = ConvertOptions::default().weights_only();
     let mut wanted = weights;
     wanted.insert("model.o".into(), source["model.o"].clone());
     saved.convert_with(&options)?.expect(&wanted)?;

@@ -70,7 +70,9 @@ fn new_keys_and_shapes_need_a_flag(_: &Context) -> Outcome {
 }
 
 fn a_tied_head_is_no_new_key(_: &Context) -> Outcome {
-    let (desk, embed, head) = (Desk::new()?, "model.embed_tokens.weight", "lm_head.weight");
+    let desk = Desk::new()?;
+    let embed = "model.embed_tokens.weight";
+    let head = "lm_head.weight";
     desk.model("base/model.safetensors", 1, &[(embed, &[2, 3]), ("norm", &[3])])?;
     desk.model("both", 2, &[(embed, &[2, 3]), (head, &[2, 3])])?;
     desk.model("head", 2, &[(head, &[2, 3]), ("norm", &[3])])?;
@@ -81,7 +83,8 @@ fn a_tied_head_is_no_new_key(_: &Context) -> Outcome {
 }
 
 fn tied_weights_move_together(_: &Context) -> Outcome {
-    let (embed, head) = ("model.language_model.embed_tokens.weight", "lm_head.weight");
+    let embed = "model.language_model.embed_tokens.weight";
+    let head = "lm_head.weight";
     let desk = Desk::new()?;
     desk.model("one/model.safetensors", 1, &[(embed, &[2, 3]), ("norm", &[3])])?;
     desk.write("one/config.json", r#"{"text_config": {"tie_word_embeddings": true}}"#)?;

@@ -24,7 +24,8 @@ tests! {
 
 fn every_source_survives_every_format(_: &Context) -> Outcome {
     for entry in data_file("checkpoints")?.read_dir()? {
-        let (desk, name) = (Desk::new()?, entry?.file_name().into_string().unwrap());
+        let desk = Desk::new()?;
+        let name = entry?.file_name().into_string().unwrap();
         if name.contains('.') {
             continue;
         }
@@ -48,7 +49,8 @@ fn every_source_survives_every_format(_: &Context) -> Outcome {
 }
 
 fn deals_experts_and_says_so(_: &Context) -> Outcome {
-    let (desk, key) = (Desk::new()?, "model.layers.0.block_sparse_moe.input_linear.weight");
+    let desk = Desk::new()?;
+    let key = "model.layers.0.block_sparse_moe.input_linear.weight";
     desk.model("model", 1, &[(key, &[5, 4, 3]), ("odd", &[6, 2, 2])])?;
     desk.expect("convert model out --ep 4", 0, &["5 experts", "whole"])?;
     let out = desk.open("out")?;
@@ -276,11 +278,12 @@ fn a_checkpoint_that_arrives_meanwhile_is_kept(_: &Context) -> Outcome {
     for (format, replaces) in
         [(Format::Native, false), (Format::HuggingFace, false), (Format::Native, true)]
     {
-        let (mut source, folder) =
-            (desk.open("source")?, desk.path(&format!("{format} {replaces}")));
+        let mut source = desk.open("source")?;
+        let folder = desk.path(&format!("{format} {replaces}"));
         fs::create_dir(&folder)?;
         // PyTorch's checksums are checked between the look at the destination and the writing.
-        let (other, model) = (desk.path("other"), folder.join("model.safetensors"));
+        let other = desk.path("other");
+        let model = folder.join("model.safetensors");
         if replaces {
             desk.model("older", 2, &[("w", &[3])])?;
             backdate(&desk.path("older"))?;

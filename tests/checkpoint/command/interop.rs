@@ -42,7 +42,8 @@ fn distance(desk: &Desk, a: &str, b: &str) -> Outcome<f64> {
 }
 
 fn granite_goes_to_eight_ranks_to_three_and_back(ctx: &Context) -> Outcome {
-    let (desk, input) = (with_granite()?, data_file("granite/layer12.safetensors")?);
+    let desk = with_granite()?;
+    let input = data_file("granite/layer12.safetensors")?;
     let output = |model| example::run_on(ctx, "--layer 12 --ep 5", &desk.path(model), &input);
     for line in [
         "convert granite eight --ep 8",
@@ -53,7 +54,8 @@ fn granite_goes_to_eight_ranks_to_three_and_back(ctx: &Context) -> Outcome {
         desk.run(line)?;
     }
     ensure!(output("three")?.output_bits() == output("granite")?.output_bits());
-    let (before, after) = (desk.open("granite")?, desk.open("back")?);
+    let before = desk.open("granite")?;
+    let after = desk.open("back")?;
     ensure!(before.attachments().eq(after.attachments()));
     for name in before.attachments() {
         ensure!(before.attachment(name)? == after.attachment(name)?, "{name} differs");

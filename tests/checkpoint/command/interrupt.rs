@@ -49,7 +49,8 @@ fn a_cancelled_conversion_keeps_the_old_checkpoint(_: &Context) -> Outcome {
     desk.copy("hf_gpt_oss_stacked", "old")?;
     let before = contents(&desk.path("old"))?;
     for format in [Format::Native, Format::HuggingFace, Format::Paddle] {
-        let (mut source, flag) = (desk.open("new")?, Arc::new(AtomicBool::new(false)));
+        let mut source = desk.open("new")?;
+        let flag = Arc::new(AtomicBool::new(false));
         source.cancel_on(flag.clone());
         source.on_progress(move |_, _| flag.store(true, Ordering::Relaxed));
         let result =

@@ -118,7 +118,8 @@ fn sizes_of_files(_: &Context) -> Outcome {
 }
 
 fn safetensors_headers(_: &Context) -> Outcome {
-    let (desk, entry) = (Desk::new()?, r#""dtype":"U8","shape":[0],"data_offsets":[0,0]"#);
+    let desk = Desk::new()?;
+    let entry = r#""dtype":"U8","shape":[0],"data_offsets":[0,0]"#;
     // As a tree, these 21 MB would take more than the cap.
     let junk = "[[0]],".repeat(3_500_000);
     desk.safetensors("junk", &format!(r#"{{"w":{{{entry},"junk":[{junk}0]}}}}"#), &[])?;
@@ -218,8 +219,10 @@ fn pickles(_: &Context) -> Outcome {
         desk.expect_capped("convert a out", 2, "67108864")?;
     }
     // Six integers of 56 MiB earn more than the ceiling, and then a place in the memo asks for it.
-    let (len, integers) = (56u32 << 20, 6);
-    let (file, step) = (File::create(desk.path("a/.metadata"))?, u64::from(len) + 5);
+    let len = 56u32 << 20;
+    let integers = 6;
+    let file = File::create(desk.path("a/.metadata"))?;
+    let step = u64::from(len) + 5;
     for at in 0..integers {
         file.write_all_at(&[&b"\x8B"[..], &len.to_le_bytes()].concat(), at * step)?;
     }
@@ -248,7 +251,8 @@ fn pickles(_: &Context) -> Outcome {
 }
 
 fn rules(_: &Context) -> Outcome {
-    let (desk, digits) = (Desk::new()?, format!("d{}", "1".repeat(900)));
+    let desk = Desk::new()?;
+    let digits = format!("d{}", "1".repeat(900));
     let tensors: [(_, &[_]); 4] =
         [("a", &[1, 2]), ("l", &[1 << 61, 0]), ("e", &[0]), (&digits[..], &[1])];
     desk.model("model", 1, &tensors)?;
@@ -288,8 +292,8 @@ fn beta_powers(ctx: &Context) -> Outcome {
     }
     let desk = Desk::new()?;
     desk.model("model", 1, &[("a", &[1]), ("a.beta1_pow_acc_0", &[1]), ("e", &[0])])?;
-    let (mut rules, mut powers) =
-        (format!("a{},a -> all, axis=0\n", ",e".repeat(1 << 16)), [0f32; 256]);
+    let mut rules = format!("a{},a -> all, axis=0\n", ",e".repeat(1 << 16));
+    let mut powers = [0f32; 256];
     let mut state = StateDict::new();
     for (i, power) in powers.chunks_mut(1).enumerate() {
         rules += &format!("all -> b{i}, reshape='[1, 2]'\n");
@@ -317,7 +321,8 @@ fn plans(_: &Context) -> Outcome {
 }
 
 fn layouts(_: &Context) -> Outcome {
-    let (desk, keys) = (Desk::new()?, Vec::from_iter((0..1025).map(|i| format!("w{i}"))));
+    let desk = Desk::new()?;
+    let keys = Vec::from_iter((0..1025).map(|i| format!("w{i}")));
     desk.model("model", 1, &Vec::from_iter(keys.iter().map(|key| (&**key, &[1][..]))))?;
     let rule = "[[tensor]]\nmatch = 'w'\ncut = 0\n";
     for (layout, text) in [

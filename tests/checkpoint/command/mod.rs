@@ -97,7 +97,8 @@ impl Desk {
         let mut rng = fastrand::Rng::with_seed(seed);
         // Magnitudes grow along both axes, so that no two FP8 blocks have the same scale.
         let mut draw = |shape: &[usize]| {
-            let (len, cols) = (shape.iter().product::<usize>(), shape[shape.len() - 1]);
+            let len = shape.iter().product::<usize>();
+            let cols = shape[shape.len() - 1];
             let size =
                 |i: usize| (1.0 + i as f32 / len as f32) * (1.0 + (i % cols) as f32 / cols as f32);
             Vec::from_iter((0..len).map(|i| (rng.f32() - 0.5) * size(i)))

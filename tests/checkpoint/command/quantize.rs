@@ -23,17 +23,16 @@ const STACKED: &str = "model.layers.0.mlp.experts.gate_up_proj";
 
 /// A tensor's values, by plain loops.
 fn values(checkpoint: &Checkpoint, key: &str, block: [usize; 2]) -> Outcome<Vec<f32>> {
-    let (tensor, bytes) = (checkpoint.tensor(key)?, checkpoint.read_bytes(key)?);
+    let tensor = checkpoint.tensor(key)?;
+    let bytes = checkpoint.read_bytes(key)?;
     let codes = Array::from_bytes(tensor.dtype(), [1, bytes.len() / tensor.dtype().size()], &bytes)
         .floats()
         .concat();
     let (DType::F8E4M3, &[.., rows, cols]) = (tensor.dtype(), tensor.shape()) else {
         return Ok(codes);
     };
-    let (scales, grid) = (
-        read::<f32>(checkpoint, &format!("{key}_scale_inv"))?,
-        [rows.div_ceil(block[0]), cols.div_ceil(block[1])],
-    );
+    let scales = read::<f32>(checkpoint, &format!("{key}_scale_inv"))?;
+    let grid = [rows.div_ceil(block[0]), cols.div_ceil(block[1])];
     let scale = |i: usize| {
         scales[(i / cols / rows * grid[0] + i / cols % rows / block[0]) * grid[1]
             + i % cols / block[1]]
@@ -46,7 +45,8 @@ fn config(desk: &Desk, folder: &str) -> Outcome<Json> {
 }
 
 fn model(desk: &Desk, inner: usize) -> Outcome {
-    let (wide, tall) = ([inner, 256], [256, inner]);
+    let wide = [inner, 256];
+    let tall = [256, inner];
     let tensors: [(_, &[_]); 5] = [
         (GATE, &wide),
         (UP, &wide),
@@ -97,7 +97,8 @@ fn quantizes_the_experts(_: &Context) -> Outcome {
     desk.expect("convert ours fp8 --to hf", 2, &["are short"])?;
     desk.expect(&format!("{line} --allow-unloadable"), 0, &["quantised 3 tensors"])?;
     let (from, to) = (desk.open("bf16")?, desk.open("fp8")?);
-    let (exact, found) = (values(&from, GATE, [128; 2])?, values(&to, GATE, [128; 2])?);
+    let exact = values(&from, GATE, [128; 2])?;
+    let found = values(&to, GATE, [128; 2])?;
     let largest = |rows: std::ops::Range<usize>, half: usize| {
         rows.flat_map(|row| &exact[row * 256 + half * 128..][..128])
             .fold(0f32, |most, x| most.max(x.abs()))
@@ -134,10 +135,8 @@ fn scales_follow_rules_or_are_made_anew(_: &Context) -> Outcome {
         }
         desk.run("convert fp8 out --rules qwen-moe --quantize fp8")?;
         let (from, to) = (desk.open("fp8")?, desk.open("out")?);
-        let (before, after) = (
-            [values(&from, GATE, [128; 2])?, values(&from, UP, [128; 2])?].concat(),
-            values(&to, STACKED, [128; 2])?,
-        );
+        let before = [values(&from, GATE, [128; 2])?, values(&from, UP, [128; 2])?].concat();
+        let after = values(&to, STACKED, [128; 2])?;
         assert!(
             (before == after) == aligned
                 && crate::common::ranks::relative_error(&after, &before) < 0.03
@@ -145,8 +144,8 @@ fn scales_follow_rules_or_are_made_anew(_: &Context) -> Outcome {
 
         desk.write("turn", format!("{DOWN}^T -> turned"))?;
         desk.run("convert fp8 turned --rules turn")?;
-        let (down, turned) =
-            (values(&from, DOWN, [128; 2])?, values(&desk.open("turned")?, "turned", [128; 2])?);
+        let down = values(&from, DOWN, [128; 2])?;
+        let turned = values(&desk.open("turned")?, "turned", [128; 2])?;
         assert!(
             turned.iter().enumerate().all(|(i, value)| *value == down[i % 256 * inner + i / 256])
         );

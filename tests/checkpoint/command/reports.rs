@@ -36,10 +36,9 @@ fn inspect_shows_who_holds_what(_: &Context) -> Outcome {
 }
 
 fn inspect_sums_up_large_models(_: &Context) -> Outcome {
-    let (desk, keys) = (
-        Desk::new()?,
-        Vec::from_iter((0..72).map(|i| format!("layers.{}.experts.{}.w1.weight", i / 24, i % 24))),
-    );
+    let desk = Desk::new()?;
+    let keys =
+        Vec::from_iter((0..72).map(|i| format!("layers.{}.experts.{}.w1.weight", i / 24, i % 24)));
     desk.model("model", 1, &Vec::from_iter(keys.iter().map(|key| (&**key, &[2, 2][..]))))?;
     desk.run("convert model out --ep 12")?;
     let printed = desk.expect(
@@ -127,8 +126,8 @@ fn diff_tells_how_tensors_differ(_: &Context) -> Outcome {
 }
 
 fn names_stay_text(_: &Context) -> Outcome {
-    let (desk, keys) =
-        (Desk::new()?, ["\u{1b}]0;title\u{7}", "../../up", "\u{9b}2J\u{202E}", "专家.0"]);
+    let desk = Desk::new()?;
+    let keys = ["\u{1b}]0;title\u{7}", "../../up", "\u{9b}2J\u{202E}", "专家.0"];
     desk.model("a", 1, &keys.map(|key| (key, &[1][..])))?;
     desk.model("b", 2, &keys.map(|key| (key, &[1][..])))?;
     desk.expect("inspect a", 0, &["\\u{1b}]0;title", "专家.0 "])?;

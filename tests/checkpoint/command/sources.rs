@@ -242,7 +242,8 @@ fn pointers_and_halves_are_named_in_every_format(_: &Context) -> Outcome {
     desk.model("old/model.safetensors", 1, &[("w", &[3])])?;
     for (folder, _) in every_format(&desk)? {
         for (name, bytes) in contents(&desk.path(folder))? {
-            let (path, name) = (desk.path(folder).join(&name), name.to_str().unwrap());
+            let path = desk.path(folder).join(&name);
+            let name = name.to_str().unwrap();
             let line = format!("convert {folder} old --force");
             fs::write(&path, POINTER)?;
             desk.expect(&line, 1, &[name, "Git LFS pointer"])?;

@@ -86,7 +86,8 @@ fn interleaved_halves_need_a_rule(_: &Context) -> Outcome {
 fn interleaved_halves_load_at_their_own_degree(_: &Context) -> Outcome {
     let desk = Desk::new()?;
     let [stored, ordered] = interleaved(&desk)?.map(|tensor| model([(FUSED, &tensor)]));
-    let (saved, plain) = (Saved::open(&desk.path("tp2"))?, LoadOptions::default().subset());
+    let saved = Saved::open(&desk.path("tp2"))?;
+    let plain = LoadOptions::default().subset();
     saved.load_with(&plain, &stored, &[(FUSED, 1, 2)])?.expect(&stored)?;
     for cuts in [&[][..], &[(FUSED, 1, 3)], &[(FUSED, 0, 2)]] {
         expect_error(saved.load_with(&plain, &stored, cuts), ErrorKind::Mismatch, &["fused_ffn"])?;
@@ -123,7 +124,8 @@ fn replicas_must_be_equal(_: &Context) -> Outcome {
 }
 
 fn megatron_keeps_its_experts_and_its_iteration(_: &Context) -> Outcome {
-    let (desk, fixture) = (Desk::new()?, data_file("megatron")?);
+    let desk = Desk::new()?;
+    let fixture = data_file("megatron")?;
     for (name, bytes) in contents(&fixture.join("ckpt"))? {
         desk.write(&format!("source/{}", name.display()), bytes)?;
     }

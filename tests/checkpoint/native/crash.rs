@@ -48,8 +48,9 @@ pub fn register(suite: &mut Suite) {
 
 /// Writes a step to `root/target`. A conversion reads it from `root/N`.
 fn write(way: &str, root: &Path, step: u64) -> Outcome {
-    let (ctx, folder, options) =
-        (&Context::cpu(), &root.join("target"), ConvertOptions::default().force());
+    let ctx = &Context::cpu();
+    let folder = &root.join("target");
+    let options = ConvertOptions::default().force();
     let on_ranks = |work: &(dyn Fn(&mut ThreadComm, &Job) -> Result<_, Error> + Sync)| {
         ThreadComm::run(RANKS, |comm| work(comm, &Job::new(comm, step, WIDTH))).map(drop)
     };
@@ -87,7 +88,8 @@ fn spoiled(
     kind: &str,
     step: impl ToString,
 ) -> Outcome<(Output, Vec<(String, PathBuf)>)> {
-    let (log, mut command) = (root.join("log"), Command::new(std::env::current_exe()?));
+    let log = root.join("log");
+    let mut command = Command::new(std::env::current_exe()?);
     fs::write(&log, "")?;
     command.envs([("FAULT_WAY", way), ("FAULT_KIND", kind), ("FAULT_STEP", &step.to_string())]);
     command.envs([("LD_PRELOAD", root.join("faults.so")), ("FAULT_FOLDER", root.join("target"))]);
@@ -99,7 +101,8 @@ fn spoiled(
 /// Compiles one of the C files beside this into a library in `folder`.
 pub fn build_library(name: &str, folder: &Path) -> Outcome<PathBuf> {
     let source = tools::source_file(&format!("tests/checkpoint/native/{name}.c"))?;
-    let (library, mut cc) = (folder.join(format!("{name}.so")), Command::new("cc"));
+    let library = folder.join(format!("{name}.so"));
+    let mut cc = Command::new("cc");
     tools::run(cc.args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"]).arg(&library).arg(source))?;
     Ok(library)
 }
@@ -256,7 +259,8 @@ fn many_ranks() -> Outcome {
 /// A power cut keeps only what was flushed. So every file and its folder are flushed before a
 /// rename, and the last rename is flushed before anything old is deleted.
 fn expect_durable(calls: &[(String, PathBuf)], old: &[PathBuf]) -> Outcome {
-    let (mut unflushed, mut renames) = (Vec::<&Path>::new(), 0);
+    let mut unflushed = Vec::<&Path>::new();
+    let mut renames = 0;
     let total = calls.iter().filter(|(call, _)| call == "rename").count();
     for (call, path) in calls {
         let is_data = path.extension().is_some_and(|end| end == "safetensors");

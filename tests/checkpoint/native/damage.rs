@@ -98,7 +98,8 @@ fn every_truncation_and_loss(_: &Context) -> Outcome {
 }
 
 fn a_file_of_another_save(_: &Context) -> Outcome {
-    let ((folder, sound), other) = (job(2)?, tempfile::tempdir()?);
+    let (folder, sound) = job(2)?;
+    let other = tempfile::tempdir()?;
     Job::save(other.path(), 2, 2, 2)?;
     let path = file_with(folder.path(), "rank-00001")?;
     fs::copy(file_with(other.path(), "rank-00001")?, &path)?;

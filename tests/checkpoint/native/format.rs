@@ -28,15 +28,18 @@ fn kept() -> Outcome<PathBuf> {
 /// What [`kept`] holds.
 fn write(ctx: &Context, folder: &Path) -> Outcome {
     on_ranks(ctx, 2, |ctx, comm| {
-        let (rank, mut state) = (comm.rank(), StateDict::new());
-        let (numbers, range) = (Vec::from_iter(0..24i16), [0..9, 9..24][rank].clone());
+        let rank = comm.rank();
+        let mut state = StateDict::new();
+        let numbers = Vec::from_iter(0..24i16);
+        let range = [0..9, 9..24][rank].clone();
         let data = View::new(&numbers[range.clone()], [1, range.len()])?;
         state.insert(
             "opt.linear_0.w_0_moment1_0",
             Piece::whole([2, 3, 4])?.flattened(range)?,
             data,
         )?;
-        let (codes, scale) = ([0x38 + rank as u8; 6], [0.5 + rank as f32]);
+        let codes = [0x38 + rank as u8; 6];
+        let scale = [0.5 + rank as f32];
         let codes = View::new(&codes, [2, 3])?.reinterpret::<F8E4M3>()?;
         let expert = QuantizedView::new(
             codes,
@@ -71,8 +74,10 @@ fn write(ctx: &Context, folder: &Path) -> Outcome {
 fn the_kept_checkpoint_opens(ctx: &Context) -> Outcome {
     let checkpoint = Checkpoint::open(kept()?)?;
     assert!(checkpoint.verify().is_empty() && checkpoint.tensors().len() == 5);
-    let (mut moment, mut experts, mut scalar, mut state) =
-        ([0i16; 24], [0f32; 12], [0f64], StateDict::new());
+    let mut moment = [0i16; 24];
+    let mut experts = [0f32; 12];
+    let mut scalar = [0f64];
+    let mut state = StateDict::new();
     add(&mut state, "opt.linear_7.w_0_moment1_0", &[2, 3, 4], &mut moment)?;
     add(&mut state, "experts", &[2, 2, 3], &mut experts)?;
     add(&mut state, "scalar", &[], &mut scalar)?;
@@ -103,7 +108,8 @@ fn crc32c(bytes: &[u8]) -> String {
 fn a_new_one_is_the_same(ctx: &Context) -> Outcome {
     let folder = tempfile::tempdir()?;
     write(ctx, folder.path())?;
-    let (checkpoint, files) = (Checkpoint::open(&folder)?, contents(folder.path())?);
+    let checkpoint = Checkpoint::open(&folder)?;
+    let files = contents(folder.path())?;
     expect_the_same(&checkpoint, &Checkpoint::open(kept()?)?)?;
 
     let text = std::str::from_utf8(&files[Path::new(MANIFEST)])?;
@@ -125,7 +131,8 @@ fn a_new_one_is_the_same(ctx: &Context) -> Outcome {
                 .contains_key("fused-moe")
         );
     }
-    let (key, mut whole) = ("opt.linear_0.w_0_moment1_0", [-1i16; 24]);
+    let key = "opt.linear_0.w_0_moment1_0";
+    let mut whole = [-1i16; 24];
     for piece in manifest["tensors"][key]["pieces"].as_array().unwrap() {
         let [offset, shape] = ["offset", "shape"]
             .map(|field| serde_json::from_value::<Vec<usize>>(piece[field].clone()).unwrap());

@@ -47,10 +47,8 @@ fn quantized(
     share: &Share,
     scheme: Scheme,
 ) -> Outcome<Quantized<F8E4M3>> {
-    let (mut out, local) = (
-        blank(ctx, share, scheme)?,
-        Vec::from_iter(elements(share).into_iter().map(|at| whole[at])),
-    );
+    let mut out = blank(ctx, share, scheme)?;
+    let local = Vec::from_iter(elements(share).into_iter().map(|at| whole[at]));
     let x = Matrix::from_slice(ctx, &local, out.view().shape())?;
     ops::quantize(ctx, &x, &mut out, Default::default())?;
     Ok(out)
@@ -64,9 +62,11 @@ fn values(ctx: &Context, codes: &Quantized<F8E4M3>) -> Outcome<Vec<f32>> {
 
 /// Saved by three ranks, of which one has no expert. Also gives the values that the codes stand for.
 fn checkpoint(ctx: &Context) -> Outcome<(tempfile::TempDir, Checkpoint, Vec<f32>)> {
-    let (folder, map) = (tempfile::tempdir()?, ExpertMap::new([2, 0, 2], 3)?);
+    let folder = tempfile::tempdir()?;
+    let map = ExpertMap::new([2, 0, 2], 3)?;
     on_ranks(ctx, 3, |ctx, comm| {
-        let (share, mut state) = (map.share(&SHAPE, comm.rank())?, StateDict::new());
+        let share = map.share(&SHAPE, comm.rank())?;
+        let mut state = StateDict::new();
         let codes = if share.is_empty() {
             blank(ctx, &share, SCHEME)?
         } else {
@@ -92,7 +92,8 @@ fn loaded(
     scheme: Scheme,
     options: LoadOptions,
 ) -> Outcome<fused_moe::Result<Vec<f32>>> {
-    let (mut codes, mut state) = (blank(ctx, share, scheme)?, StateDict::new());
+    let mut codes = blank(ctx, share, scheme)?;
+    let mut state = StateDict::new();
     state.insert_quantized_mut("w", share, &mut codes)?;
     let result = load(ctx, from, &mut state, options);
     let found = values(ctx, &codes)?;
@@ -113,7 +114,8 @@ fn scales_follow_cuts_on_boundaries(ctx: &Context) -> Outcome {
 }
 
 fn other_cuts_are_refused_or_quantised_again(ctx: &Context) -> Outcome {
-    let ((folder, checkpoint, whole), all) = (checkpoint(ctx)?, Share::whole(SHAPE)?);
+    let (folder, checkpoint, whole) = checkpoint(ctx)?;
+    let all = Share::whole(SHAPE)?;
     let half = share(&[0, 2], 0..144, 150..300)?;
     for (share, scheme, text) in [
         (&half, SCHEME, "the cut 150..300 of axis 2 is off a boundary of its 128x128 blocks"),
@@ -132,7 +134,8 @@ fn other_cuts_are_refused_or_quantised_again(ctx: &Context) -> Outcome {
         let found = loaded(ctx, &checkpoint, share, scheme, LoadOptions::default().requantize())??;
         assert_eq!(found, values(ctx, &quantized(ctx, &whole, share, scheme)?)?);
     }
-    let (codes, mut state) = (quantized(ctx, &whole, &half, SCHEME)?, StateDict::new());
+    let codes = quantized(ctx, &whole, &half, SCHEME)?;
+    let mut state = StateDict::new();
     state.insert_quantized("w", half, &codes)?;
     expect_error(
         save(ctx, &mut ThreadComm::solo(), &state, &folder, &SaveOptions::default()),
@@ -142,14 +145,15 @@ fn other_cuts_are_refused_or_quantised_again(ctx: &Context) -> Outcome {
 }
 
 fn codes_are_never_cast_without_their_scales(ctx: &Context) -> Outcome {
-    let ((_folder, checkpoint, whole), part) =
-        (checkpoint(ctx)?, share(&[1, 2], 100..140, 7..290)?);
+    let (_folder, checkpoint, whole) = checkpoint(ctx)?;
+    let part = share(&[1, 2], 100..140, 7..290)?;
     let mut floats = Matrix::<f32>::zeros(ctx, [80, 283])?;
     expect_error(checkpoint.read(ctx, "w", &part, &mut floats), Mismatch, &["cast"])?;
     checkpoint.read_cast(ctx, "w", &part, &mut floats)?;
     assert!(floats.to_vec(ctx)?.into_iter().eq(elements(&part).into_iter().map(|at| whole[at])));
 
-    let (codes, mut state) = (Matrix::<F8E4M3>::zeros(ctx, [80, 283])?, StateDict::new());
+    let codes = Matrix::<F8E4M3>::zeros(ctx, [80, 283])?;
+    let mut state = StateDict::new();
     state.insert("w", Share::whole([80, 283])?, &codes)?;
     let (_folder, bare) = saved(ctx, &state)?;
     expect_error(

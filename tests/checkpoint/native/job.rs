@@ -27,7 +27,8 @@ pub struct Job {
 
 impl Job {
     pub fn new(comm: &dyn Communicator, step: u64, width: usize) -> Self {
-        let (rank, ranks) = (comm.rank(), comm.ranks());
+        let rank = comm.rank();
+        let ranks = comm.ranks();
         let expert = Self::experts(step, ranks, width)[rank * width..][..width].to_vec();
         Self { step, rank, ranks, expert, norm: [step as u32; 3] }
     }
@@ -37,7 +38,8 @@ impl Job {
     }
 
     pub fn state(&self) -> Result<StateDict<'_>> {
-        let (mut state, width) = (StateDict::new(), self.expert.len());
+        let mut state = StateDict::new();
+        let width = self.expert.len();
         let piece = Piece::new([self.ranks, 1, width], [self.rank, 0, 0], [1, 1, width])?;
         state.insert(EXPERTS, piece, View::new(&self.expert, [1, width])?)?;
         state.insert(NORM, Piece::whole([3])?, View::new(&self.norm, [1, 3])?)?;
@@ -61,7 +63,8 @@ impl Job {
         let checkpoint = Checkpoint::open(folder)?;
         let faults = checkpoint.verify();
         ensure!(faults.is_empty(), "{faults:?}");
-        let (norm, shape) = (read::<u32>(&checkpoint, NORM)?, checkpoint.tensor(EXPERTS)?.shape());
+        let norm = read::<u32>(&checkpoint, NORM)?;
+        let shape = checkpoint.tensor(EXPERTS)?.shape();
         let step = norm[0].into();
         ensure!(
             norm == [norm[0]; 3]
@@ -134,7 +137,8 @@ pub fn file_with(folder: &Path, text: &str) -> Outcome<PathBuf> {
 
 pub fn flip(path: &Path, byte: usize, bit: usize) -> Outcome {
     use std::os::unix::fs::FileExt;
-    let (file, mut value) = (fs::File::options().read(true).write(true).open(path)?, [0]);
+    let file = fs::File::options().read(true).write(true).open(path)?;
+    let mut value = [0];
     file.read_exact_at(&mut value, byte as u64)?;
     Ok(file.write_all_at(&[value[0] ^ 1 << bit], byte as u64)?)
 }

@@ -34,7 +34,8 @@ fn job(ranks: usize, width: usize) -> Outcome<(tempfile::TempDir, Checkpoint)> {
 }
 
 fn lists_every_misfit_and_writes_nothing(ctx: &Context) -> Outcome {
-    let (mut data, mut state) = ([[1i32; 6]; 5], StateDict::new());
+    let mut data = [[1i32; 6]; 5];
+    let mut state = StateDict::new();
     for (key, data) in
         ["good", "layers.3.attn.weight", "turned", "typed", "extra"].iter().zip(&mut data)
     {
@@ -42,8 +43,10 @@ fn lists_every_misfit_and_writes_nothing(ctx: &Context) -> Outcome {
     }
     let (_folder, checkpoint) = saved(ctx, &state)?;
     on_ranks(ctx, 3, |ctx, comm| {
-        let (mut good, mut other, mut floats, mut state) =
-            ([0; 6], [0; 6], [0f32; 6], StateDict::new());
+        let mut good = [0; 6];
+        let mut other = [0; 6];
+        let mut floats = [0f32; 6];
+        let mut state = StateDict::new();
         add(&mut state, "good", &[2, 3], &mut good)?;
         match comm.rank() {
             0 => add(&mut state, "layers.3.attention.weight", &[2, 3], &mut other)?,
@@ -65,7 +68,9 @@ fn lists_every_misfit_and_writes_nothing(ctx: &Context) -> Outcome {
 }
 
 fn takes_subsets_and_optional_keys(ctx: &Context) -> Outcome {
-    let ((_folder, checkpoint), mut norm, mut ema) = (job(2, 4)?, [0u32; 3], [9u32]);
+    let (_folder, checkpoint) = job(2, 4)?;
+    let mut norm = [0u32; 3];
+    let mut ema = [9u32];
     for (options, text) in
         [(plain().subset(), "missing"), (plain().optional("*.ema_0"), "unexpected")]
     {
@@ -86,7 +91,9 @@ fn takes_subsets_and_optional_keys(ctx: &Context) -> Outcome {
 }
 
 fn says_when_experts_are_stacked_on_one_side(ctx: &Context) -> Outcome {
-    let ((_folder, checkpoint), mut expert, mut state) = (job(2, 4)?, [0u32; 4], StateDict::new());
+    let (_folder, checkpoint) = job(2, 4)?;
+    let mut expert = [0u32; 4];
+    let mut state = StateDict::new();
     add(&mut state, "layers.0.mlp.experts.1.down_proj.weight", &[1, 4], &mut expert)?;
     expect_error(
         load(ctx, &checkpoint, &mut state, plain().subset()),
@@ -98,13 +105,15 @@ fn says_when_experts_are_stacked_on_one_side(ctx: &Context) -> Outcome {
 fn casts_only_when_asked(ctx: &Context) -> Outcome {
     // Ties in bf16, overflow of f16, and f64 that a first rounding to f32 would turn into ties.
     let mut wide = [257f32 / 256.0, 259.0 / 256.0, 70000.0, -0.0];
-    let (mut double, mut state) =
-        ([1.00390625 + 1e-12, 1.01171875 - 1e-12, 1e300, -1e-300f64], StateDict::new());
+    let mut double = [1.00390625 + 1e-12, 1.01171875 - 1e-12, 1e300, -1e-300f64];
+    let mut state = StateDict::new();
     add(&mut state, "wide", &[4], &mut wide)?;
     add(&mut state, "double", &[4], &mut double)?;
     let (_folder, checkpoint) = saved(ctx, &state)?;
-    let (mut a, mut b) = (Matrix::<bf16>::zeros(ctx, [1, 4])?, Matrix::<bf16>::zeros(ctx, [4, 1])?);
-    let (mut c, mut state) = (Matrix::<f16>::zeros(ctx, [1, 4])?, StateDict::new());
+    let mut a = Matrix::<bf16>::zeros(ctx, [1, 4])?;
+    let mut b = Matrix::<bf16>::zeros(ctx, [4, 1])?;
+    let mut c = Matrix::<f16>::zeros(ctx, [1, 4])?;
+    let mut state = StateDict::new();
     state.insert_mut("wide", Piece::whole([4])?, &mut a)?;
     state.insert_mut("double", Piece::whole([4])?, &mut b)?;
     state.insert_mut("wide", Piece::whole([4])?, &mut c)?;
@@ -126,7 +135,8 @@ fn a_missing_file_stops_every_rank_before_any_writes(ctx: &Context) -> Outcome {
     let (folder, checkpoint) = job(3, 4)?;
     std::fs::remove_file(file_with(folder.path(), "rank-00002")?)?;
     on_ranks(ctx, 3, |ctx, comm| {
-        let (mut expert, mut state) = ([0u32; 4], StateDict::new());
+        let mut expert = [0u32; 4];
+        let mut state = StateDict::new();
         state.insert_mut(
             EXPERTS,
             Piece::new([3, 1, 4], [comm.rank(), 0, 0], [1, 1, 4])?,
@@ -145,11 +155,13 @@ fn a_missing_file_stops_every_rank_before_any_writes(ctx: &Context) -> Outcome {
 
 /// A block that is read is checked, so damage shows which ones are.
 fn reads_only_the_blocks_that_it_needs(ctx: &Context) -> Outcome {
-    let (row, mut state) = (256 << 10, StateDict::new());
+    let row = 256 << 10;
+    let mut state = StateDict::new();
     let mut bytes = Vec::from_iter((0..8 * row).map(|i| (i % 251) as u8));
     add(&mut state, "w", &[8, row], &mut bytes)?;
     let (folder, checkpoint) = saved(ctx, &state)?;
-    let (file, mut found) = (file_with(folder.path(), "rank")?, [0u8; 80]);
+    let file = file_with(folder.path(), "rank")?;
+    let mut found = [0u8; 80];
     (0..8).try_for_each(|i| flip(&file, i * row + row / 2 + 1000, 0))?;
     let mut columns = |first| {
         checkpoint.read(
@@ -166,7 +178,8 @@ fn reads_only_the_blocks_that_it_needs(ctx: &Context) -> Outcome {
 }
 
 fn ranks_must_open_the_same_checkpoint(ctx: &Context) -> Outcome {
-    let (jobs, root) = ([job(2, 4)?, job(2, 4)?], tempfile::tempdir()?);
+    let jobs = [job(2, 4)?, job(2, 4)?];
+    let root = tempfile::tempdir()?;
     // Their files have the same names and lengths.
     let export = |step: u64| {
         let [saved, exported] = ["saved", &step.to_string()].map(|name| root.path().join(name));
@@ -189,7 +202,8 @@ fn ranks_must_open_the_same_checkpoint(ctx: &Context) -> Outcome {
 }
 
 fn follows_generated_names(ctx: &Context) -> Outcome {
-    let (mut data, mut state) = ([[1f32], [2.0], [3.0]], StateDict::new());
+    let mut data = [[1f32], [2.0], [3.0]];
+    let mut state = StateDict::new();
     let old = [
         "opt.linear_1.w_0_moment1_0",
         "opt.linear_12.w_0_moment1_0",
@@ -199,7 +213,8 @@ fn follows_generated_names(ctx: &Context) -> Outcome {
     state.set_names(NameTable::new([("gate", "linear_1.w_0"), ("head", "linear_12.w_0")])?);
     let (_folder, checkpoint) = saved(ctx, &state)?;
 
-    let (mut found, mut state) = ([[0f32]; 3], StateDict::new());
+    let mut found = [[0f32]; 3];
+    let mut state = StateDict::new();
     let new = [
         "opt.linear_12.w_0_moment1_0",
         "opt.linear_1.w_0_moment1_0",
@@ -216,14 +231,17 @@ fn follows_generated_names(ctx: &Context) -> Outcome {
 
 /// A save takes the union of the ranks' tables, so a load must find the same keys with them.
 fn ranks_complete_each_others_tables_of_names(ctx: &Context) -> Outcome {
-    let (keys, mut data, mut state) = (["opt.p_0", "opt.p_1"], [[1u8], [2]], StateDict::new());
+    let keys = ["opt.p_0", "opt.p_1"];
+    let mut data = [[1u8], [2]];
+    let mut state = StateDict::new();
     keys.iter().zip(&mut data).try_for_each(|(key, data)| add(&mut state, key, &[1], data))?;
     state.set_names(NameTable::new([("gate", "p_0"), ("head", "p_1")])?);
-    let ((_folder, checkpoint), swapped) =
-        (saved(ctx, &state)?, [("gate", "p_1"), ("head", "p_0")]);
+    let (_folder, checkpoint) = saved(ctx, &state)?;
+    let swapped = [("gate", "p_1"), ("head", "p_0")];
     for tables in [[Some(&swapped[..]), None], [Some(&swapped[1..]), Some(&swapped[..1])]] {
         let found = on_ranks(ctx, 2, |ctx, comm| {
-            let (mut found, mut state) = ([0u8], StateDict::new());
+            let mut found = [0u8];
+            let mut state = StateDict::new();
             add(&mut state, keys[comm.rank()], &[1], &mut found)?;
             if let Some(table) = tables[comm.rank()] {
                 state.set_names(NameTable::new(table.iter().copied())?);
@@ -237,9 +255,12 @@ fn ranks_complete_each_others_tables_of_names(ctx: &Context) -> Outcome {
 }
 
 fn rebuilds_parameters_from_masters(ctx: &Context) -> Outcome {
-    let (mut master, mut weight, mut state) = ([259f32 / 256.0], [bf16::ZERO], StateDict::new());
+    let mut master = [259f32 / 256.0];
+    let mut weight = [bf16::ZERO];
+    let mut state = StateDict::new();
     add(&mut state, "gate.weight.w_0", &[1], &mut master)?;
-    let ((_folder, checkpoint), mut state) = (saved(ctx, &state)?, StateDict::new());
+    let (_folder, checkpoint) = saved(ctx, &state)?;
+    let mut state = StateDict::new();
     add(&mut state, "gate.weight", &[1], &mut weight)?;
     load(ctx, &checkpoint, &mut state, plain())?;
     assert_eq!(weight[0].to_bits(), 0x3F82);
@@ -247,12 +268,14 @@ fn rebuilds_parameters_from_masters(ctx: &Context) -> Outcome {
 }
 
 fn fills_tied_weights(ctx: &Context) -> Outcome {
-    let (tied, mut state) = (View::new(&[4u8, 5], [1, 2])?, StateDict::new());
+    let tied = View::new(&[4u8, 5], [1, 2])?;
+    let mut state = StateDict::new();
     ["embed", "head", "head"]
         .into_iter()
         .try_for_each(|key| state.insert(key, Piece::whole([2])?, tied))?;
-    let ((_folder, checkpoint), mut found, mut state) =
-        (saved(ctx, &state)?, [[0u8; 2]; 3], StateDict::new());
+    let (_folder, checkpoint) = saved(ctx, &state)?;
+    let mut found = [[0u8; 2]; 3];
+    let mut state = StateDict::new();
     ["embed", "head", "embed"]
         .iter()
         .zip(&mut found)
@@ -263,7 +286,9 @@ fn fills_tied_weights(ctx: &Context) -> Outcome {
 }
 
 fn refuses_what_cannot_be_filled(ctx: &Context) -> Outcome {
-    let ((_folder, checkpoint), mut norm, mut state) = (job(1, 1)?, [0u32; 3], StateDict::new());
+    let (_folder, checkpoint) = job(1, 1)?;
+    let mut norm = [0u32; 3];
+    let mut state = StateDict::new();
     state.insert(NORM, Piece::whole([3])?, View::new(&norm, [1, 3])?)?;
     expect_error(load(ctx, &checkpoint, &mut state, plain()), Argument, &["insert_mut"])?;
     let term = Share::whole([3])?.partial(Reduction::Sum, 0, 2)?;
@@ -287,7 +312,8 @@ fn resharding_proves_as_much(ctx: &Context) -> Outcome {
         ("w", 3, "[2:3]"),
     ] {
         on_ranks(ctx, 2, |ctx, comm: &mut ThreadComm| {
-            let (mut found, [mut from, mut to]) = ([0; 3], [(); 2].map(|()| StateDict::new()));
+            let mut found = [0; 3];
+            let [mut from, mut to] = [(); 2].map(|()| StateDict::new());
             from.insert("w", Piece::new([3], [comm.rank()], [1])?, View::new(&[1], [1, 1])?)?;
             if len == 2 {
                 from.insert("w", Piece::new([3], [2], [1])?, View::new(&[1], [1, 1])?)?;
@@ -305,7 +331,8 @@ fn resharding_proves_as_much(ctx: &Context) -> Outcome {
 
 fn stages_for_a_gpu_in_one_buffer(ctx: &Context, sim: &Sim) -> Outcome {
     let (_folder, checkpoint) = job(4, 3 << 20)?;
-    let (mut experts, mut state) = (Matrix::<u32>::zeros(ctx, [4, 3 << 20])?, StateDict::new());
+    let mut experts = Matrix::<u32>::zeros(ctx, [4, 3 << 20])?;
+    let mut state = StateDict::new();
     state.insert_mut(EXPERTS, Piece::whole([4, 1, 3 << 20])?, &mut experts)?;
     sim.take_counters();
     load(ctx, &checkpoint, &mut state, plain().subset())?;

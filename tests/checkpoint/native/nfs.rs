@@ -60,7 +60,8 @@ pub fn child() -> Option<ExitCode> {
 pub fn register(suite: &mut Suite) {
     for (name, _, saved) in CASES {
         suite.no_device(&format!("native::nfs::{name}"), move || {
-            let (root, mut child) = (tempfile::tempdir()?, Command::new(env::current_exe()?));
+            let root = tempfile::tempdir()?;
+            let mut child = Command::new(env::current_exe()?);
             let folder = &root.path().join("run");
             Job::save(folder, 1, 1, 8)?;
             child.env("LD_PRELOAD", build_library("nfs", root.path())?);

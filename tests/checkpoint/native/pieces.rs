@@ -22,12 +22,17 @@ const GUARD: u8 = 0xA5;
 
 /// Cuts a box in two again and again, and then into flattened ranges. Parts may be empty.
 fn tile(rng: &mut Rng, piece: Piece, depth: usize, out: &mut Vec<Piece>) -> Outcome {
-    let (whole, offset, shape) = (piece.global_shape(), piece.offset(), piece.shape());
+    let whole = piece.global_shape();
+    let offset = piece.offset();
+    let shape = piece.shape();
     if depth > 0 && !shape.is_empty() && rng.usize(..4) > 0 {
         let axis = rng.usize(..shape.len());
-        let (mut first, mut start, mut second) = (shape.to_vec(), offset.to_vec(), shape.to_vec());
+        let mut first = shape.to_vec();
+        let mut start = offset.to_vec();
+        let mut second = shape.to_vec();
         first[axis] = rng.usize(..=shape[axis]);
-        (start[axis], second[axis]) = (offset[axis] + first[axis], shape[axis] - first[axis]);
+        start[axis] = offset[axis] + first[axis];
+        second[axis] = shape[axis] - first[axis];
         tile(rng, Piece::new(whole, offset, first)?, depth - 1, out)?;
         return tile(rng, Piece::new(whole, start, second)?, depth - 1, out);
     }
@@ -61,7 +66,8 @@ fn deal(
     (key, dtype, shape, whole): &(String, DType, Vec<usize>, Vec<u8>),
     ranks: &mut [Vec<Local>],
 ) -> Outcome {
-    let (mut pieces, size) = (Vec::new(), dtype.size());
+    let mut pieces = Vec::new();
+    let size = dtype.size();
     (0..rng.usize(1..3)).try_for_each(|_| tile(rng, Piece::whole(&**shape)?, 4, &mut pieces))?;
     for piece in pieces {
         for _ in 0..pick(rng, &[1, 1, 3]) {
@@ -74,7 +80,8 @@ fn deal(
                 piece.shape().to_vec()
             };
             let (rows, cols) = axes.split_at(rng.usize(..=axes.len()));
-            let (rows, row_bytes) = (rows.iter().product(), cols.iter().product::<usize>() * size);
+            let rows = rows.iter().product();
+            let row_bytes = cols.iter().product::<usize>() * size;
             let gap = vec![GUARD; rng.usize(..3) * size];
             let bytes = (0..rows)
                 .flat_map(|row| [&data[row * row_bytes..][..row_bytes], &gap].concat())
@@ -147,13 +154,16 @@ fn any_pieces_give_any_others(ctx: &Context) -> Outcome {
                 (0..shape.iter().product::<usize>() * dtype.size()).map(|_| rng.u8(..)).collect();
             tensors.push((format!("t{i}"), dtype, shape, bytes));
         }
-        let (before, after, background) = (rng.usize(1..12), rng.usize(1..6), rng.bool());
+        let before = rng.usize(1..12);
+        let after = rng.usize(1..6);
+        let background = rng.bool();
         let [mut from, mut live, mut to] =
             [before, before, after].map(|ranks| Vec::from_iter((0..ranks).map(|_| Vec::new())));
         for job in [&mut from, &mut live, &mut to] {
             tensors.iter().try_for_each(|tensor| deal(rng, tensor, job))?;
         }
-        let (folder, options) = (tempfile::tempdir()?, SaveOptions::default());
+        let folder = tempfile::tempdir()?;
+        let options = SaveOptions::default();
         on_ranks(ctx, before, |ctx, comm| {
             let mut data = matrices(ctx, &from[comm.rank()], false)?;
             let state = state(&from[comm.rank()], &mut data)?;
@@ -179,9 +189,11 @@ fn any_pieces_give_any_others(ctx: &Context) -> Outcome {
 /// Widening such ranges to their bounding boxes loses or scrambles elements.
 fn ranges_that_are_boxes_beside_ranges_that_are_not(ctx: &Context) -> Outcome {
     for (shape, cuts) in [(&[2, 4][..], &[0, 6, 8][..]), (&[2, 10, 12], &[0, 25, 155, 240])] {
-        let (folder, all) = (tempfile::tempdir()?, Vec::from_iter(0..cuts[cuts.len() - 1] as i32));
+        let folder = tempfile::tempdir()?;
+        let all = Vec::from_iter(0..cuts[cuts.len() - 1] as i32);
         on_ranks(ctx, cuts.len() - 1, |ctx, comm| {
-            let (range, mut state) = (cuts[comm.rank()]..cuts[comm.rank() + 1], StateDict::new());
+            let range = cuts[comm.rank()]..cuts[comm.rank() + 1];
+            let mut state = StateDict::new();
             let data = View::new(&all[range.clone()], [1, range.len()])?;
             state.push(ShardedWeight::new("w", Piece::whole(shape)?.flattened(range)?, data)?)?;
             Ok(save(ctx, comm, &state, &folder, &SaveOptions::default())?)
@@ -193,10 +205,11 @@ fn ranges_that_are_boxes_beside_ranges_that_are_not(ctx: &Context) -> Outcome {
 
 /// From rows to columns, with more than one round of the exchange or one buffer of staging holds.
 fn large_tensors_cross_windows_and_rounds(ctx: &Context) -> Outcome {
-    let ([rows, cols], folder) = ([2 * 4099, 2 * 4111], tempfile::tempdir()?);
+    let [rows, cols] = [2 * 4099, 2 * 4111];
+    let folder = tempfile::tempdir()?;
     on_ranks(ctx, 2, |ctx, comm| {
-        let ([top, left], [height, width]) =
-            ([rows, cols].map(|len| comm.rank() * len / 2), [rows / 2, cols / 2]);
+        let [top, left] = [rows, cols].map(|len| comm.rank() * len / 2);
+        let [height, width] = [rows / 2, cols / 2];
         let own = Vec::from_iter((top * cols..(top + height) * cols).map(|i| i as u32));
         let mut from = StateDict::new();
         from.insert(
@@ -206,8 +219,8 @@ fn large_tensors_cross_windows_and_rounds(ctx: &Context) -> Outcome {
         )?;
         save(ctx, comm, &from, &folder, &SaveOptions::default())?;
         for live in [true, false] {
-            let (mut columns, mut to) =
-                (Matrix::<u32>::zeros(ctx, [rows, width])?, StateDict::new());
+            let mut columns = Matrix::<u32>::zeros(ctx, [rows, width])?;
+            let mut to = StateDict::new();
             to.insert_mut("w", Piece::new([rows, cols], [0, left], [rows, width])?, &mut columns)?;
             match live {
                 true => reshard(ctx, comm, &from, &mut to)?,

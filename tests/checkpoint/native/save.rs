@@ -30,12 +30,11 @@ fn expect_refused(
     texts: &[&str],
 ) -> Outcome {
     let root = tempfile::tempdir()?;
-    let (folder, options) = (root.path().join("a/b"), SaveOptions::default());
+    let folder = root.path().join("a/b");
+    let options = SaveOptions::default();
     on_ranks(ctx, ranks, |ctx, comm| {
-        let (data, mut state) = (
-            Matrix::from_slice(ctx, &[0, 1, 2, comm.rank() as i32 / 2], [4, 1])?,
-            StateDict::new(),
-        );
+        let data = Matrix::from_slice(ctx, &[0, 1, 2, comm.rank() as i32 / 2], [4, 1])?;
+        let mut state = StateDict::new();
         describe(comm.rank(), &mut state, data.view())?;
         expect_error(save(ctx, comm, &state, &folder, &options), Mismatch, texts)?;
         expect_error(save_async(ctx, comm, &state, &folder, &options), Mismatch, texts)?;
@@ -115,7 +114,8 @@ fn refuses_folders_that_ranks_do_not_share(ctx: &Context) -> Outcome {
     Job::save(disks[0].path(), 1, 2, 4)?;
     let before = contents(disks[0].path())?;
     on_ranks(ctx, 3, |ctx, comm| {
-        let (job, folder) = (Job::new(comm, 2, 4), &disks[comm.rank() / 2]);
+        let job = Job::new(comm, 2, 4);
+        let folder = &disks[comm.rank() / 2];
         expect_error(
             save(ctx, comm, &job.state()?, folder, &SaveOptions::default()),
             Io,
@@ -127,7 +127,8 @@ fn refuses_folders_that_ranks_do_not_share(ctx: &Context) -> Outcome {
 }
 
 fn writes_replicas_once_and_evenly(ctx: &Context) -> Outcome {
-    let (folder, zeros) = (tempfile::tempdir()?, [0u8; 6000]);
+    let folder = tempfile::tempdir()?;
+    let zeros = [0u8; 6000];
     on_ranks(ctx, 3, |ctx, comm| {
         let mut state = StateDict::new();
         // Dealing these by count, or without regard to rank 0's own, would be uneven.
@@ -139,7 +140,8 @@ fn writes_replicas_once_and_evenly(ctx: &Context) -> Outcome {
         }
         Ok(save(ctx, comm, &state, &folder, &SaveOptions::default())?)
     })?;
-    let (checkpoint, mut loads) = (Checkpoint::open(&folder)?, [0; 3]);
+    let checkpoint = Checkpoint::open(&folder)?;
+    let mut loads = [0; 3];
     checkpoint
         .tensors()
         .flat_map(|tensor| tensor.pieces())
@@ -152,7 +154,8 @@ fn writes_replicas_once_and_evenly(ctx: &Context) -> Outcome {
 }
 
 fn holders_share_a_large_replica(ctx: &Context) -> Outcome {
-    let (folder, zeros) = (tempfile::tempdir()?, vec![0u8; 65 << 20]);
+    let folder = tempfile::tempdir()?;
+    let zeros = vec![0u8; 65 << 20];
     on_ranks(ctx, 2, |ctx, comm| {
         let mut state = StateDict::new();
         state.insert("w", Piece::whole([65, 1 << 20])?, View::new(&zeros, [65, 1 << 20])?)?;
@@ -191,7 +194,8 @@ fn replaces_only_its_own_files(_: &Context) -> Outcome {
 }
 
 fn two_saves_cannot_share_a_folder(ctx: &Context) -> Outcome {
-    let (folder, comm) = (tempfile::tempdir()?, &mut ThreadComm::solo());
+    let folder = tempfile::tempdir()?;
+    let comm = &mut ThreadComm::solo();
     let lock = fs::File::create(folder.path().join(".fused-moe.lock"))?;
     lock.lock()?;
     let second = save(ctx, comm, &StateDict::new(), &folder, &SaveOptions::default());
@@ -211,9 +215,11 @@ fn two_saves_cannot_share_a_folder(ctx: &Context) -> Outcome {
 }
 
 fn a_snapshot_is_not_changed_by_what_follows(ctx: &Context) -> Outcome {
-    let (folder, len) = (tempfile::tempdir()?, 1 << 20);
+    let folder = tempfile::tempdir()?;
+    let len = 1 << 20;
     on_ranks(ctx, 2, |ctx, comm| {
-        let (mut weight, mut step) = (Matrix::from_slice(ctx, &vec![7; len], [1, len])?, [7i64]);
+        let mut weight = Matrix::from_slice(ctx, &vec![7; len], [1, len])?;
+        let mut step = [7i64];
         let mut state = StateDict::new();
         state.insert("w", Piece::new([2, len], [comm.rank(), 0], [1, len])?, &weight)?;
         add(&mut state, "step", &[], &mut step)?;
@@ -280,7 +286,8 @@ pub fn all_kinds_of_values() -> Vec<Value> {
 }
 
 fn values_come_back_bit_for_bit(ctx: &Context) -> Outcome {
-    let (folder, values) = (tempfile::tempdir()?, Value::List(all_kinds_of_values()));
+    let folder = tempfile::tempdir()?;
+    let values = Value::List(all_kinds_of_values());
     on_ranks(ctx, 11, |ctx, comm| {
         let mut state = StateDict::new();
         expect_error(
@@ -305,8 +312,8 @@ fn values_come_back_bit_for_bit(ctx: &Context) -> Outcome {
 }
 
 fn nested_dictionaries_join_their_keys(ctx: &Context) -> Outcome {
-    let (mut moment, [mut group, mut optimizer, mut state, mut twin]) =
-        ([3f32], [(); 4].map(|()| StateDict::new()));
+    let mut moment = [3f32];
+    let [mut group, mut optimizer, mut state, mut twin] = [(); 4].map(|()| StateDict::new());
     add(&mut group, "w.exp_avg", &[1], &mut moment)?;
     group.set_value("lr", 0.5)?;
     optimizer.nest("0", group)?;
@@ -321,7 +328,8 @@ fn nested_dictionaries_join_their_keys(ctx: &Context) -> Outcome {
 
 fn any_text_is_a_key(ctx: &Context) -> Outcome {
     let keys = ["", "__metadata__", "../up", "a\\\" b", "\u{1b}[2J", "w[0:1]", "权重"];
-    let (numbers, mut state) = (Vec::from_iter(0..9u8), StateDict::new());
+    let numbers = Vec::from_iter(0..9u8);
+    let mut state = StateDict::new();
     for (i, key) in keys.iter().enumerate() {
         state.insert(*key, Piece::whole([1])?, View::new(&numbers[i..=i], [1, 1])?)?;
     }
@@ -343,10 +351,8 @@ fn any_text_is_a_key(ctx: &Context) -> Outcome {
 }
 
 fn floats_are_reduced_in_f32(ctx: &Context) -> Outcome {
-    let (terms, mut state) = (
-        [[256.0, f32::NAN], [1.0, 0.0], [1.0, 3.0]].map(|term| term.map(bf16::from_f32)),
-        StateDict::new(),
-    );
+    let terms = [[256.0, f32::NAN], [1.0, 0.0], [1.0, 3.0]].map(|term| term.map(bf16::from_f32));
+    let mut state = StateDict::new();
     for reduction in [Reduction::Sum, Reduction::Avg, Reduction::Min] {
         for (i, term) in terms.iter().enumerate() {
             state.insert(

@@ -46,7 +46,8 @@ fn keeps_the_last_steps(ctx: &Context) -> Outcome {
 }
 
 fn unfinished_steps_do_not_count(ctx: &Context) -> Outcome {
-    let (folder, comm) = (tempfile::tempdir()?, &mut ThreadComm::solo());
+    let folder = tempfile::tempdir()?;
+    let comm = &mut ThreadComm::solo();
     let mut series = Series::new(folder.path()).keep_last(2);
     (1..=2).try_for_each(|step| Job::save(&series.path(step), step, 2, 4))?;
     undo_commit(&series.path(2))?;
@@ -68,7 +69,8 @@ fn an_error_reaches_the_next_call(ctx: &Context) -> Outcome {
     // Only the rename, which is the last step in the background, fails on this.
     fs::create_dir_all(folder.path().join("step-1").join(MANIFEST).join("in the way"))?;
     on_ranks(ctx, 2, |ctx, comm| {
-        let (mut series, job) = (Series::new(folder.path()), Job::new(comm, 1, 4));
+        let mut series = Series::new(folder.path());
+        let job = Job::new(comm, 1, 4);
         series.save_async(ctx, comm, &job.state()?, 1)?;
         expect_error(
             series.save_async(ctx, comm, &job.state()?, 2),
@@ -84,7 +86,8 @@ fn an_error_reaches_the_next_call(ctx: &Context) -> Outcome {
 /// As when the disk that the links lead to is not mounted.
 fn a_link_to_nothing_does_not_pass_for_no_checkpoint(_: &Context) -> Outcome {
     let root = tempfile::tempdir()?;
-    let (folder, away) = (root.path().join("run"), root.path().join("away"));
+    let folder = root.path().join("run");
+    let away = root.path().join("away");
     let series = Series::new(&folder);
     symlink(&away, &folder)?;
     for path in ["run", "run/", "run/inner"].map(|path| root.path().join(path)) {

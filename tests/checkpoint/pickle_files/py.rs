@@ -41,9 +41,11 @@ pub fn zip(members: &[(&str, &[u8])]) -> Result<Vec<u8>, rawzip::Error> {
 pub fn dcp_index(archive: &[u8], shape: Option<&[usize]>) -> String {
     let record =
         |class, fields: &[_]| object("torch.distributed.checkpoint.metadata", class, fields);
-    let (mut item, mut place) = (record("BytesStorageMetadata", &[]), vec![("fqn", text("x"))]);
+    let mut item = record("BytesStorageMetadata", &[]);
+    let mut place = vec![("fqn", text("x"))];
     if let Some(shape) = shape {
-        let (size, offset) = (sizes(shape), sizes(&vec![0; shape.len()]));
+        let size = sizes(shape);
+        let offset = sizes(&vec![0; shape.len()]);
         let chunk =
             record("ChunkStorageMetadata", &[("offsets", offset.clone()), ("sizes", size.clone())]);
         let properties = "(itorch\nTensorProperties\n(ctorch\nuint8\ntb".to_owned();

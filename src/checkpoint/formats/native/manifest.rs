@@ -1,6 +1,7 @@
 //! The manifest's text. `docs/checkpoints.md` states it.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::de::IgnoredAny;
@@ -8,13 +9,15 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::Result;
-use crate::checkpoint::error::{damaged, unsupported};
+use crate::checkpoint::error::{caused_by, damaged, unsupported};
 use crate::checkpoint::files;
 use crate::checkpoint::formats::json::ExtrasJson;
 use crate::shard::rect::Dims;
 
 const FORMAT: &str = "fused-moe";
 const VERSION: u64 = 1;
+pub(super) const BLOCK_BYTES: RangeInclusive<usize> = 64 << 10..=4 << 20;
+
 /// DeepSeek-V3 with its optimizer on 1,024 ranks needs 64 MiB.
 pub(super) const MAX_BYTES: u64 = 4 << 30;
 
@@ -78,7 +81,8 @@ fn is_sealed(text: &[u8]) -> bool {
 /// Undoes what an editor or a formatter does. No single flipped bit can pass for that, as the text
 /// that was sealed has no such spaces, and would lose a byte here.
 fn without_spacing(text: &[u8]) -> Vec<u8> {
-    let (mut in_string, mut escaped) = (false, false);
+    let mut in_string = false;
+    let mut escaped = false;
     let matters = |byte: &u8| {
         let was_escaped = std::mem::replace(&mut escaped, false);
         match byte {
@@ -97,7 +101,8 @@ impl Manifest {
         tensors: BTreeMap<String, TensorRecord>,
         state: ExtrasJson,
     ) -> Self {
-        let (files, attachments) = Default::default();
+        let files = Vec::new();
+        let attachments = BTreeMap::new();
         Self { format: FORMAT.into(), version: VERSION, ranks, files, attachments, tensors, state }
     }
 
@@ -121,12 +126,12 @@ impl Manifest {
             let short = if is_short { "it is cut short: " } else { "" };
             return Err(damaged(path, format_args!("{short}its checksum is wrong or missing")));
         }
-        let cause = match serde_json::from_slice::<Self>(text) {
+        let fault = match serde_json::from_slice::<Self>(text) {
             Ok(manifest) if (&*manifest.format, manifest.version) == (FORMAT, VERSION) => {
                 return Ok(manifest);
             }
-            Ok(_) => "it is of another format".to_owned(),
-            Err(error) => error.to_string(),
+            Ok(_) => damaged(path, "it is of another format"),
+            Err(error) => caused_by(damaged(path, &error), error),
         };
         match serde_json::from_slice(text) {
             Ok(Envelope { format, version }) if format == FORMAT && version > VERSION => {
@@ -137,7 +142,7 @@ impl Manifest {
                     ),
                 ))
             }
-            _ => Err(damaged(path, cause)),
+            _ => Err(fault),
         }
     }
 }

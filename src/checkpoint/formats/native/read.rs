@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use super::manifest::{FileRecord, Manifest, PieceRecord};
-use super::{BLOCK_BYTES, MANIFEST, SaveId};
+use super::manifest::{BLOCK_BYTES, FileRecord, Manifest, PieceRecord};
+use super::names::{MANIFEST, SaveId};
 use crate::checkpoint::Format;
-use crate::checkpoint::catalog::{
-    Builder, Catalog, Checksums, DataFile, Listing, Order, StoredPiece,
-};
+use crate::checkpoint::catalog::{Catalog, CatalogBuilder, Listing, Order, StoredPiece};
+use crate::checkpoint::data_file::{Checksums, DataFile};
 use crate::checkpoint::error::damaged;
 use crate::checkpoint::files::{beside, is_plain_path};
 use crate::checkpoint::formats::safetensors::dtype_named;
@@ -17,8 +16,8 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) fn open(folder: &Path) -> Result<Catalog> {
     let path = &folder.join(MANIFEST);
     let Manifest { ranks, files, attachments, tensors, state, .. } = Manifest::read(path)?;
-    let (mut builder, mut blocks) =
-        (Builder { extras: state.into(), ..Builder::default() }, Vec::new());
+    let mut builder = CatalogBuilder { extras: state.into(), ..CatalogBuilder::default() };
+    let mut blocks = Vec::new();
     for record in files {
         builder.add_file(data_file(path, record, ranks)?);
     }
@@ -38,7 +37,8 @@ pub(crate) fn open(folder: &Path) -> Result<Catalog> {
         }
         let piece = |PieceRecord { file, start, offset, shape }| {
             let len = shape.iter().fold(size, |bytes, &len| bytes.saturating_mul(len as u64));
-            let (rect, bytes) = (Rect { offset, shape }, start..start.saturating_add(len));
+            let rect = Rect { offset, shape };
+            let bytes = start..start.saturating_add(len);
             StoredPiece { rect, order: Order::RowMajor, file, bytes }
         };
         let mut pieces = Vec::with_capacity(record.pieces.len());

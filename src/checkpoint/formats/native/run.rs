@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{MANIFEST, SaveId, read};
+use super::names::{MANIFEST, SaveId};
+use super::read;
 use crate::checkpoint::catalog::Catalog;
 use crate::checkpoint::error::{OnPath, missing, unsupported};
 use crate::checkpoint::files;
@@ -26,7 +27,7 @@ const WEIGHT_EXTENSIONS: [&str; 10] =
 const SEARCH_DEPTH: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Status {
+pub(crate) enum StepStatus {
     Finished,
     /// Nothing of value: no save has begun, or each has left its mark.
     Unfinished,
@@ -39,10 +40,10 @@ pub(crate) enum Status {
 }
 
 #[derive(Debug)]
-pub(crate) struct Step {
+pub(crate) struct StepFolder {
     pub number: u64,
     pub path: PathBuf,
-    pub status: Status,
+    pub status: StepStatus,
 }
 
 pub(crate) fn step_folder(folder: &Path, step: u64) -> PathBuf {
@@ -99,54 +100,54 @@ fn holds_foreign(folder: &Path, names: &[String]) -> bool {
 }
 
 /// Of `step-N`.
-fn status(path: &Path) -> Result<Status> {
+fn status(path: &Path) -> Result<StepStatus> {
     files::refresh(path);
     if !path.is_dir() && path.try_exists().on("read", path)? {
         let is_weights = safetensors::read_header(path, &[]).is_ok();
-        return Ok(if is_weights { Status::Stray } else { Status::Unfinished });
+        return Ok(if is_weights { StepStatus::Stray } else { StepStatus::Unfinished });
     }
     // A folder that cannot be read must not pass for one without a checkpoint.
     let manifest = path.join(MANIFEST);
     if manifest.try_exists().on("read", path)? {
-        return Ok(if manifest.is_dir() { Status::Unfinished } else { Status::Finished });
+        return Ok(if manifest.is_dir() { StepStatus::Unfinished } else { StepStatus::Finished });
     }
     let names = match files::list(path) {
         Ok(names) => names,
         Err(error) if path.exists() => return Err(error),
         // No unfinished save leaves such a link. It may lead to a disk that is not mounted.
-        Err(_) if path.is_symlink() => return Ok(Status::Lost),
-        Err(_) => return Ok(Status::Unfinished),
+        Err(_) if path.is_symlink() => return Ok(StepStatus::Lost),
+        Err(_) => return Ok(StepStatus::Unfinished),
     };
     Ok(if has_committed(&names) && !Lock::marks_unfinished(path) {
-        Status::Lost
+        StepStatus::Lost
     } else if names.iter().any(|name| SaveId::of_file(name).is_some()) {
-        Status::Unfinished
+        StepStatus::Unfinished
     } else if holds_foreign(path, &names) {
-        Status::Stray
+        StepStatus::Stray
     } else if holds_weights(path, SEARCH_DEPTH) {
-        Status::Export
+        StepStatus::Export
     } else {
-        Status::Unfinished
+        StepStatus::Unfinished
     })
 }
 
-impl Step {
+impl StepFolder {
     fn at(folder: &Path, name: &str) -> Result<Option<Self>> {
         let path = folder.join(name);
         let Some((number, is_bare)) = number_in(name) else {
             let number = number_at_end(name).filter(|_| path.join(MANIFEST).exists());
-            return Ok(number.map(|number| Self { number, path, status: Status::Export }));
+            return Ok(number.map(|number| Self { number, path, status: StepStatus::Export }));
         };
         let status = if path == step_folder(folder, number) {
             match status(&path)? {
                 // A listing can miss a mark that is made or renamed meanwhile.
-                Status::Lost => status(&path)?,
+                StepStatus::Lost => status(&path)?,
                 status => status,
             }
         } else if is_bare && path.join(MANIFEST).exists() {
-            Status::Stray
+            StepStatus::Stray
         } else if holds_weights(&path, SEARCH_DEPTH) {
-            Status::Export
+            StepStatus::Export
         } else {
             return Ok(None);
         };
@@ -158,8 +159,8 @@ impl Step {
         const CURE: &str = "move it away, or set it aside with `Series::rewind`";
         let path = &self.path;
         match self.status {
-            Status::Lost if !path.exists() => missing(path),
-            Status::Lost => {
+            StepStatus::Lost if !path.exists() => missing(path),
+            StepStatus::Lost => {
                 let manifest = path.join(MANIFEST);
                 let cause = format!(
                     "{manifest:?} is missing, though no save was under way there: restore it. \
@@ -181,25 +182,25 @@ impl Step {
 
 /// A run's folder, as it was when it was listed.
 #[derive(Debug)]
-pub(crate) struct Run {
+pub(crate) struct RunFolder {
     folder: PathBuf,
     names: Vec<String>,
     /// Ascending.
-    pub steps: Vec<Step>,
+    pub steps: Vec<StepFolder>,
 }
 
-impl Run {
+impl RunFolder {
     pub fn list(folder: &Path) -> Result<Self> {
         let exists = folder.try_exists().on("list", folder)?;
         let names = if exists { files::list(folder)? } else { Vec::new() };
-        let steps = names.iter().filter_map(|name| Step::at(folder, name).transpose());
+        let steps = names.iter().filter_map(|name| StepFolder::at(folder, name).transpose());
         let mut steps = steps.collect::<Result<Vec<_>>>()?;
         steps.sort_by_key(|step| step.number);
         Ok(Self { folder: folder.to_owned(), names, steps })
     }
 
     pub fn finished(&self) -> impl DoubleEndedIterator<Item = u64> {
-        self.steps.iter().filter(|step| step.status == Status::Finished).map(|step| step.number)
+        self.steps.iter().filter(|step| step.status == StepStatus::Finished).map(|step| step.number)
     }
 
     /// Refuses a folder that has no step, but is itself a checkpoint.
@@ -229,9 +230,9 @@ impl Run {
         let mut notes = Vec::new();
         for step in self.steps.iter().rev().filter(|step| Some(step.number) > latest) {
             match step.status {
-                Status::Export if latest.is_some() => {}
-                Status::Unfinished if !step.path.is_dir() => {}
-                Status::Unfinished => notes
+                StepStatus::Export if latest.is_some() => {}
+                StepStatus::Unfinished if !step.path.is_dir() => {}
+                StepStatus::Unfinished => notes
                     .push(format!("{:?} is passed over, as its save has not finished", step.path)),
                 _ => return Err(step.fault()),
             }

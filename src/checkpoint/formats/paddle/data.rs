@@ -3,28 +3,28 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{NAME_TABLE, SPLIT_TABLE};
+use super::names::{NAME_TABLE, SPLIT_TABLE};
 use crate::Result;
 use crate::checkpoint::error::unsupported;
 use crate::checkpoint::formats::pickle::Pickle;
 use crate::checkpoint::formats::pickle::numpy::{self, Array};
 use crate::checkpoint::formats::safetensors;
 
-pub(super) struct Contents {
+pub(super) struct DataFileContents {
     pub file_len: u64,
     /// Whether the arrays have NumPy's stand-ins for bf16 and FP8.
     pub is_pickled: bool,
     pub arrays: BTreeMap<String, Array>,
 }
 
-pub(super) fn scan(path: &Path) -> Result<Contents> {
+pub(super) fn scan(path: &Path) -> Result<DataFileContents> {
     if path.extension().is_some_and(|extension| extension == "safetensors") {
         let header = safetensors::read_header(path, &[])?;
-        let array = |safetensors::Entry { name, dtype, shape, bytes }| {
+        let array = |safetensors::HeaderEntry { name, dtype, shape, bytes }| {
             (name, Array { dtype, shape: shape.into(), column_major: false, bytes })
         };
         let arrays = header.entries.into_iter().map(array).collect();
-        return Ok(Contents { file_len: header.file_len, is_pickled: false, arrays });
+        return Ok(DataFileContents { file_len: header.file_len, is_pickled: false, arrays });
     }
     let (pickle, file_len) = Pickle::open(path)?;
     let mut arrays = BTreeMap::new();
@@ -41,5 +41,5 @@ pub(super) fn scan(path: &Path) -> Result<Contents> {
             }
         }
     }
-    Ok(Contents { file_len, is_pickled: true, arrays })
+    Ok(DataFileContents { file_len, is_pickled: true, arrays })
 }

@@ -1,68 +1,59 @@
 //! The index: the pieces of each tensor, and the files that hold them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 
-use super::DTYPES;
+use super::names::DTYPES;
 use crate::checkpoint::formats::pickle::Object;
-use crate::shard::rect::{Dims, Rect};
+use crate::shard::rect::{Dims, FlatRect, Rect};
 use crate::{DType, Result};
 
-pub(super) struct Index<'p> {
-    pub tensors: Vec<Tensor<'p>>,
+pub(super) struct PaddleMetadata<'p> {
+    pub tensors: Vec<PaddleTensor<'p>>,
     /// What each data file must hold.
-    pub files: BTreeMap<&'p str, Vec<Entry>>,
+    pub files: BTreeMap<&'p str, Vec<FilePiece>>,
     /// Whether it is from a release that may have written replicas without listing them.
     pub is_early: bool,
 }
 
-pub(super) struct Tensor<'p> {
+pub(super) struct PaddleTensor<'p> {
     pub key: &'p str,
     /// Early releases leave both out.
     pub dtype: Option<DType>,
     pub shape: Option<Dims>,
     /// Distinct. There is at least one.
-    pub pieces: Vec<Piece>,
-}
-
-#[derive(PartialEq, Eq)]
-pub(super) struct Piece {
-    pub rect: Rect,
-    pub flat: Option<Range<usize>>,
+    pub pieces: Vec<FlatRect>,
 }
 
 /// A piece in a file.
-pub(super) struct Entry {
+pub(super) struct FilePiece {
     pub tensor: usize,
     pub piece: usize,
     /// Whether another file has the copy that Paddle loads.
     pub is_spare: bool,
 }
 
-impl Piece {
-    /// What tells a tensor's pieces apart in early releases.
-    fn start(&self) -> (&[usize], Option<[usize; 2]>) {
-        (&self.rect.offset, self.flat.as_ref().map(|range| [range.start, range.end]))
-    }
-
-    fn order(&self, other: &Self) -> std::cmp::Ordering {
-        (self.start(), &self.rect.shape).cmp(&(other.start(), &other.rect.shape))
-    }
-
-    /// Reads the fields that both records of a piece have.
-    fn read(record: Object<'_>, shape: Option<Object<'_>>) -> Result<Self> {
-        let offset = record.field("global_offset")?.dims()?;
-        let shape = shape.map(Object::dims).transpose()?.unwrap_or_default();
-        let mut flat = None;
-        if record.optional("is_flattened")?.map_or(Ok(false), Object::bool)? {
-            let [start, stop] = record.field("flattened_range")?.tuple()?;
-            flat = Some(start.size()?..stop.size()?);
-        }
-        Ok(Self { rect: Rect { offset, shape }, flat })
-    }
+/// What tells a tensor's pieces apart in early releases.
+fn piece_start(piece: &FlatRect) -> (&[usize], Option<[usize; 2]>) {
+    (&piece.rect.offset, piece.flat_range.as_ref().map(|range| [range.start, range.end]))
 }
 
-impl<'p> Index<'p> {
+fn piece_order(a: &FlatRect, b: &FlatRect) -> std::cmp::Ordering {
+    (piece_start(a), &a.rect.shape).cmp(&(piece_start(b), &b.rect.shape))
+}
+
+/// Reads the fields that both records of a piece have.
+fn read_piece(record: Object<'_>, shape: Option<Object<'_>>) -> Result<FlatRect> {
+    let offset = record.field("global_offset")?.dims()?;
+    let shape = shape.map(Object::dims).transpose()?.unwrap_or_default();
+    let mut flat_range = None;
+    if record.optional("is_flattened")?.map_or(Ok(false), Object::bool)? {
+        let [start, stop] = record.field("flattened_range")?.tuple()?;
+        flat_range = Some(start.size()?..stop.size()?);
+    }
+    Ok(FlatRect { rect: Rect { offset, shape }, flat_range })
+}
+
+impl<'p> PaddleMetadata<'p> {
     pub fn read(root: Object<'p>) -> Result<Self> {
         // The module has moved between releases.
         if !matches!(root.class(), Some((module, "Metadata")) if module.starts_with("paddle.")) {
@@ -90,15 +81,15 @@ impl<'p> Index<'p> {
         records: Object<'p>,
         places: &[(Object<'p>, Object<'p>)],
     ) -> Result<()> {
-        let tensor = Tensor::read(key, records)?;
+        let tensor = PaddleTensor::read(key, records)?;
         let mut is_stored = vec![false; tensor.pieces.len()];
         for &(place, file) in places {
             let shape = place.optional("local_shape")?;
             self.is_early |= shape.is_none();
-            let wanted = Piece::read(place, shape)?;
+            let wanted = read_piece(place, shape)?;
             let found = tensor.pieces.binary_search_by(|piece| match shape {
-                Some(_) => piece.order(&wanted),
-                None => piece.start().cmp(&wanted.start()),
+                Some(_) => piece_order(piece, &wanted),
+                None => piece_start(piece).cmp(&piece_start(&wanted)),
             });
             let piece = found.map_err(|_| {
                 let offset = &wanted.rect.offset;
@@ -106,7 +97,7 @@ impl<'p> Index<'p> {
             })?;
             let is_spare = place.optional("replica_id")?.map_or(Ok(0u64), Object::size)? > 0;
             is_stored[piece] |= !is_spare;
-            let entry = Entry { tensor: self.tensors.len(), piece, is_spare };
+            let entry = FilePiece { tensor: self.tensors.len(), piece, is_spare };
             self.files.entry(file.text()?).or_default().push(entry);
         }
         if let Some(lost) = is_stored.iter().position(|stored| !stored) {
@@ -118,19 +109,20 @@ impl<'p> Index<'p> {
     }
 }
 
-impl<'p> Tensor<'p> {
+impl<'p> PaddleTensor<'p> {
     fn read(key: &'p str, records: Object<'p>) -> Result<Self> {
-        let (mut whole, mut pieces) = (None, Vec::new());
+        let mut whole = None;
+        let mut pieces = Vec::new();
         for record in records.items()? {
             let dtype = record.optional("dtype")?.map(dtype).transpose()?;
             let own = (dtype, record.optional("global_shape")?.map(Object::dims).transpose()?);
             if *whole.get_or_insert_with(|| own.clone()) != own {
                 return Err(record.damaged("its pieces differ in their type or their global shape"));
             }
-            pieces.push(Piece::read(record, Some(record.field("local_shape")?))?);
+            pieces.push(read_piece(record, Some(record.field("local_shape")?))?);
         }
         let (dtype, shape) = whole.ok_or_else(|| records.damaged("it has no pieces"))?;
-        pieces.sort_unstable_by(Piece::order);
+        pieces.sort_unstable_by(piece_order);
         pieces.dedup();
         pieces.shrink_to_fit();
         Ok(Self { key, dtype, shape, pieces })

@@ -3,6 +3,7 @@
 
 mod data;
 mod index;
+mod names;
 mod read;
 mod replicas;
 mod write;
@@ -10,59 +11,15 @@ mod write;
 use std::collections::HashSet;
 use std::path::Path;
 
-pub(crate) use replicas::Replicas;
-pub(crate) use write::write;
-
 use super::sharded::is_pickle_or_archive;
+use crate::Result;
 use crate::checkpoint::catalog::Catalog;
 use crate::checkpoint::error::{missing, unsupported};
-use crate::{DType, Result};
+use names::rank_and_id;
 
-const DTYPES: [(DType, &str); 14] = [
-    (DType::Bool, "bool"),
-    (DType::U8, "uint8"),
-    (DType::I8, "int8"),
-    (DType::I16, "int16"),
-    (DType::U32, "uint32"),
-    (DType::I32, "int32"),
-    (DType::U64, "uint64"),
-    (DType::I64, "int64"),
-    (DType::F16, "float16"),
-    (DType::BF16, "bfloat16"),
-    (DType::F32, "float32"),
-    (DType::F64, "float64"),
-    (DType::F8E4M3, "float8_e4m3fn"),
-    (DType::F8E5M2, "float8_e5m2"),
-];
-
-/// Entries of a pickled data file that are not tensors: generated names, and how arrays were split.
-const NAME_TABLE: &str = "StructuredToParameterName@@";
-const SPLIT_TABLE: &str = "UnpackBigParamInfor@@";
-
-/// The NumPy type in which a type is pickled.
-fn pickled_as(dtype: DType) -> DType {
-    match dtype {
-        DType::BF16 => DType::U16,
-        DType::F8E4M3 | DType::F8E5M2 => DType::I8,
-        other => other,
-    }
-}
-
-/// A number as Python prints it.
-fn number(text: &str) -> Option<usize> {
-    text.parse().ok().filter(|number: &usize| number.to_string() == text)
-}
-
-pub(super) fn index_id(name: &str) -> Option<usize> {
-    number(name.strip_suffix(".metadata")?)
-}
-
-/// The rank and the id in the name of a data file.
-fn rank_and_id(name: &str) -> Option<(usize, usize)> {
-    let stem = name.strip_suffix(".distcp").or_else(|| name.strip_suffix(".safetensors"))?;
-    let (rank, id) = stem.split_once('_')?;
-    Some((number(rank)?, number(id)?))
-}
+pub(super) use names::index_id;
+pub(crate) use replicas::PaddleReplicas;
+pub(crate) use write::write;
 
 /// Opens the checkpoint in a folder with these sorted `names`, or the one that the `chosen` file
 /// belongs to. `None` if it is not of this format.

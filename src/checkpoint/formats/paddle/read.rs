@@ -6,20 +6,18 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::data::{Contents, scan};
-use super::index::{Entry, Index, Piece, Tensor};
-use super::{pickled_as, rank_and_id};
-use crate::checkpoint::Format;
-use crate::checkpoint::catalog::{
-    Builder, Catalog, Checksums, DataFile, Listing, Order, StoredPiece,
-};
+use super::data::{DataFileContents, scan};
+use super::index::{FilePiece, PaddleMetadata, PaddleTensor};
+use super::names::{pickled_as, rank_and_id};
+use crate::checkpoint::catalog::{Catalog, CatalogBuilder, Listing, Order, StoredPiece};
+use crate::checkpoint::data_file::{Checksums, DataFile};
 use crate::checkpoint::error::damaged;
-use crate::checkpoint::files;
 use crate::checkpoint::formats::pickle::Pickle;
 use crate::checkpoint::formats::pickle::numpy::Array;
 use crate::checkpoint::formats::sharded::{add_piece, implied_shape, in_parallel};
+use crate::checkpoint::{Format, files};
 use crate::shard::layout::fused_axes;
-use crate::shard::rect::{Dims, checked_bytes, row_major};
+use crate::shard::rect::{Dims, FlatRect, checked_bytes, row_major};
 use crate::{DType, Error, Result};
 
 /// Paddle keeps the index that it finds when it saves into a folder again.
@@ -28,7 +26,7 @@ const STALE: &str = "the index may be left from an earlier save into this folder
 pub(super) fn read(folder: &Path, names: &[String], id: usize) -> Result<Catalog> {
     let path = folder.join(format!("{id}.metadata"));
     let (pickle, _) = Pickle::open(&path)?;
-    let index = Index::read(pickle.root())?;
+    let index = PaddleMetadata::read(pickle.root())?;
     let builder = list(&path, &index, false)?;
     if !index.is_early {
         refuse_strays(&path, &index, names, id)?;
@@ -42,12 +40,12 @@ pub(super) fn read(folder: &Path, names: &[String], id: usize) -> Result<Catalog
 }
 
 /// The tensors of the index at `path`, with every replica.
-pub(super) fn with_replicas(path: &Path) -> Result<Builder> {
+pub(super) fn with_replicas(path: &Path) -> Result<CatalogBuilder> {
     let (pickle, _) = Pickle::open(path)?;
-    list(path, &Index::read(pickle.root())?, true)
+    list(path, &PaddleMetadata::read(pickle.root())?, true)
 }
 
-fn list(path: &Path, index: &Index<'_>, with_replicas: bool) -> Result<Builder> {
+fn list(path: &Path, index: &PaddleMetadata<'_>, with_replicas: bool) -> Result<CatalogBuilder> {
     let numbers = || index.tensors.iter().map(|tensor| tensor.key).zip(0..).collect();
     let early = index.is_early.then(numbers);
     let reader = Reader { path, tensors: &index.tensors, early, with_replicas };
@@ -56,12 +54,12 @@ fn list(path: &Path, index: &Index<'_>, with_replicas: bool) -> Result<Builder> 
             reader.file(file, name, entries)
         })?;
 
-    let mut builder = Builder::default();
+    let mut builder = CatalogBuilder::default();
     let mut listings: Vec<Option<Listing>> = vec![None; index.tensors.len()];
     for (file, pieces) in found {
         for (tensor, dtype, piece) in pieces {
             let listing = listings[tensor].get_or_insert_with(|| Listing::new(dtype, &[], vec![]));
-            add_piece((index.tensors[tensor].key, listing), (dtype, piece), &file.path)?;
+            add_piece(index.tensors[tensor].key, listing, dtype, piece, &file.path)?;
         }
         builder.add_file(file);
     }
@@ -74,7 +72,12 @@ fn list(path: &Path, index: &Index<'_>, with_replicas: bool) -> Result<Builder> 
 }
 
 /// A later save by more ranks leaves data files that the first index does not name.
-fn refuse_strays(path: &Path, index: &Index<'_>, names: &[String], id: usize) -> Result<()> {
+fn refuse_strays(
+    path: &Path,
+    index: &PaddleMetadata<'_>,
+    names: &[String],
+    id: usize,
+) -> Result<()> {
     // A rank with nothing to save writes an empty file, which the index does not name.
     let is_stray = |name: &&String| {
         rank_and_id(name).is_some_and(|(_, own)| own == id)
@@ -92,23 +95,29 @@ fn refuse_strays(path: &Path, index: &Index<'_>, names: &[String], id: usize) ->
 
 struct Reader<'a> {
     path: &'a Path,
-    tensors: &'a [Tensor<'a>],
+    tensors: &'a [PaddleTensor<'a>],
     /// The number of each key, if files may hold replicas that the index does not list.
     early: Option<HashMap<&'a str, usize>>,
     with_replicas: bool,
 }
 
 /// A piece, after the number of its tensor and its true type.
-type Found = (usize, DType, StoredPiece);
+type FoundPiece = (usize, DType, StoredPiece);
 
 impl Reader<'_> {
-    fn file(&self, file: usize, name: &str, entries: &[Entry]) -> Result<(DataFile, Vec<Found>)> {
+    fn file(
+        &self,
+        file: usize,
+        name: &str,
+        entries: &[FilePiece],
+    ) -> Result<(DataFile, Vec<FoundPiece>)> {
         let path = files::beside(self.path, name)?;
-        let Contents { file_len, is_pickled, mut arrays } = scan(&path)?;
+        let DataFileContents { file_len, is_pickled, mut arrays } = scan(&path)?;
         let mut found = Vec::with_capacity(entries.len());
         for entry in entries {
             let tensor = &self.tensors[entry.tensor];
-            let (key, piece) = (tensor.key, &tensor.pieces[entry.piece]);
+            let key = tensor.key;
+            let piece = &tensor.pieces[entry.piece];
             let array =
                 arrays.remove(key).ok_or_else(|| self.misfit(&path, key, "is not in it"))?;
             let (dtype, order) = match_array(&array, is_pickled, tensor.dtype, piece)
@@ -123,7 +132,7 @@ impl Reader<'_> {
             let number = self.early.as_ref().and_then(|early| early.get(&*key));
             let &number =
                 number.ok_or_else(|| self.misfit(&path, &key, "is in it but should not be"))?;
-            let Tensor { pieces, dtype, .. } = &self.tensors[number];
+            let PaddleTensor { pieces, dtype, .. } = &self.tensors[number];
             // Only where there is one piece is it known which an unlisted replica is of.
             if let [piece] = &pieces[..]
                 && self.with_replicas
@@ -149,7 +158,7 @@ fn match_array(
     array: &Array,
     is_pickled: bool,
     listed: Option<DType>,
-    piece: &Piece,
+    piece: &FlatRect,
 ) -> Result<(DType, Order), String> {
     let Array { dtype: stored, shape, column_major, bytes } = array;
     let dtype =
@@ -158,16 +167,15 @@ fn match_array(
     if *stored != (if is_pickled { pickled_as(dtype) } else { dtype }) && !shape.contains(&0) {
         return Err(format!("is stored as {stored}, but listed as {dtype}"));
     }
-    let flat_shape = piece.flat.as_ref().map(|range| [range.len()]);
-    let wanted = flat_shape.as_ref().map_or(&piece.rect.shape[..], |shape| shape);
-    if shape[..] != *wanted {
+    let wanted = piece.data_shape();
+    if *shape != wanted {
         return Err(format!("has the shape {shape:?}, but is listed with {wanted:?}"));
     }
     let len = bytes.end - bytes.start;
     if !checked_bytes(shape, dtype).is_ok_and(|needed| needed as u64 == len) {
         return Err(format!("has {len} bytes for {dtype} of shape {shape:?}"));
     }
-    let order = match &piece.flat {
+    let order = match &piece.flat_range {
         Some(range) => Order::Flattened(range.clone()),
         None if *column_major => {
             let reversed: Dims = shape.iter().rev().copied().collect();

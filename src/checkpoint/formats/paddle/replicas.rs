@@ -2,17 +2,18 @@
 
 use super::read;
 use crate::checkpoint::Format;
-use crate::checkpoint::catalog::{Builder, Catalog, Listing, Order, Stored, StoredPiece};
+use crate::checkpoint::catalog::{Catalog, CatalogBuilder, Listing, Order, StoredPiece};
 use crate::checkpoint::expr::Expr;
 use crate::checkpoint::plan::{batches, read_box};
 use crate::checkpoint::progress::Progress;
+use crate::checkpoint::stored::StoredTensor;
 use crate::shard::rect::Rect;
 use crate::{Error, ErrorKind, Result};
 
 const BATCH_BYTES: usize = 16 << 20;
 
 /// The stored pieces of the tensors that have more elements in their files than in their shape.
-pub(crate) struct Replicas<'a> {
+pub(crate) struct PaddleReplicas<'a> {
     catalog: &'a Catalog,
     /// Each piece as a tensor of its own, under the position of its key in `keys`.
     pieces: Catalog,
@@ -26,14 +27,15 @@ fn elements(piece: &StoredPiece) -> usize {
     }
 }
 
-impl<'a> Replicas<'a> {
+impl<'a> PaddleReplicas<'a> {
     /// `None` for another format.
     pub fn of(catalog: &'a Catalog) -> Result<Option<Self>> {
         if catalog.format != Format::Paddle {
             return Ok(None);
         }
-        let Builder { files, tensors, .. } = read::with_replicas(&catalog.index)?;
-        let (mut builder, mut keys) = (Builder { files, ..Builder::default() }, Vec::new());
+        let CatalogBuilder { files, tensors, .. } = read::with_replicas(&catalog.index)?;
+        let mut builder = CatalogBuilder { files, ..CatalogBuilder::default() };
+        let mut keys = Vec::new();
         for (key, Listing { dtype, shape, pieces, .. }) in tensors {
             let stored = pieces.iter().map(elements).fold(0, usize::saturating_add);
             if catalog.tensors.get(&key).is_none_or(|whole| stored <= whole.shape.iter().product())
@@ -59,7 +61,8 @@ impl<'a> Replicas<'a> {
     /// One for each piece that is unlike what is read in its place.
     pub fn faults(&self, progress: &Progress<'_>) -> impl Iterator<Item = Error> {
         self.keys.iter().zip(self.pieces.tensors.values()).filter_map(|(key, piece)| {
-            let (read, copy) = (Expr::stored(&self.catalog.tensors[key]), Expr::stored(piece));
+            let read = Expr::stored(&self.catalog.tensors[key]);
+            let copy = Expr::stored(piece);
             let boxes = piece.chunks.items().iter().map(|(rect, _)| ((), &copy, rect.clone()));
             let compare = |((), rect, _): ((), Rect, _)| {
                 let bytes = read_box::<u8>(&copy, rect.clone())?;
@@ -74,7 +77,7 @@ impl<'a> Replicas<'a> {
     }
 }
 
-fn differs(key: &str, piece: &Stored, rect: &Rect) -> Error {
+fn differs(key: &str, piece: &StoredTensor, rect: &Rect) -> Error {
     let path = &piece.files[piece.chunks.items()[0].1.file].path;
     let cause = format!(
         "the replicas of {key:?} differ: {path:?} has other values in {rect} than the copy that is read"

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::{DTYPES, NAME_TABLE, SPLIT_TABLE, pickled_as};
-use crate::checkpoint::expr::is_fp8;
+use super::names::{DTYPES, NAME_TABLE, SPLIT_TABLE, pickled_as};
+use crate::checkpoint::dtypes::is_fp8;
 use crate::checkpoint::formats::pickle::{Writer, numpy};
 use crate::checkpoint::formats::safetensors;
 use crate::checkpoint::output::{OutputFile, OutputTensor, Segment, fill_files};

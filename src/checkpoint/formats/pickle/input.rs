@@ -142,7 +142,8 @@ pub(super) fn raw_unicode(mut rest: &[u8]) -> Option<String> {
 /// The argument of `STRING`: Python 2's `repr` of a string.
 pub(super) fn quoted(line: &[u8]) -> Option<String> {
     let ([b'\'', inner @ .., b'\''] | [b'"', inner @ .., b'"']) = line else { return None };
-    let (mut rest, mut text) = (inner, String::new());
+    let mut rest = inner;
+    let mut text = String::new();
     loop {
         let (c, len) = match rest {
             [] => return Some(text),

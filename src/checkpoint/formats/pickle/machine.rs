@@ -6,7 +6,7 @@ use std::num::IntErrorKind::{NegOverflow, PosOverflow};
 
 use super::input::{Input, latin1, quoted, raw_unicode, signed};
 use super::opcode::*;
-use super::{Heap, Kind, Node, Pickle, Ref, Slot};
+use super::{CallField, CollectionKind, Heap, Pickle, PickleNode, Ref};
 use crate::Result;
 use crate::checkpoint::error::unsupported;
 
@@ -68,16 +68,17 @@ impl<R: Read + Seek> Machine<'_, R> {
             }
             READONLY_BUFFER => {}
             PUT | BINPUT | LONG_BINPUT | MEMOIZE => self.put(opcode)?,
-            APPEND => self.extend(Kind::List, Some(1))?,
-            APPENDS => self.extend(Kind::List, None)?,
-            SETITEM => self.extend(Kind::Dict, Some(2))?,
-            SETITEMS => self.extend(Kind::Dict, None)?,
-            ADDITEMS => self.extend(Kind::Set, None)?,
+            APPEND => self.extend(CollectionKind::List, Some(1))?,
+            APPENDS => self.extend(CollectionKind::List, None)?,
+            SETITEM => self.extend(CollectionKind::Dict, Some(2))?,
+            SETITEMS => self.extend(CollectionKind::Dict, None)?,
+            ADDITEMS => self.extend(CollectionKind::Set, None)?,
             BUILD => {
                 let state = self.pop()?;
-                let slot = self.heap.slot_position(self.top()?, Slot::State);
-                let slot = slot.ok_or_else(|| self.input.invalid("only an object has a state"))?;
-                self.heap.items[slot] = state;
+                let call_field = self.heap.field_position(self.top()?, CallField::State);
+                let call_field =
+                    call_field.ok_or_else(|| self.input.invalid("only an object has a state"))?;
+                self.heap.items[call_field] = state;
             }
             _ => {
                 let object = self.make(opcode)?;
@@ -102,7 +103,7 @@ impl<R: Read + Seek> Machine<'_, R> {
                     if opcode == LONG1 { input.counted::<1>() } else { input.counted::<4>() };
                 match signed(bytes?) {
                     Some(value) => heap.int(value),
-                    None => heap.add(Node::Opaque),
+                    None => heap.add(PickleNode::Opaque),
                 }
             }
             INT | LONG => {
@@ -111,11 +112,11 @@ impl<R: Read + Seek> Machine<'_, R> {
                     ("01", _) => Some(Ref::TRUE),
                     (_, Ok(value)) => Some(heap.int(value)),
                     (_, Err(error)) => matches!(error.kind(), PosOverflow | NegOverflow)
-                        .then(|| heap.add(Node::Opaque)),
+                        .then(|| heap.add(PickleNode::Opaque)),
                 })?
             }
-            FLOAT => heap.add(Node::Float(input.parsed_line(|line| line.parse().ok())?)),
-            BINFLOAT => heap.add(Node::Float(f64::from_be_bytes(input.array()?))),
+            FLOAT => heap.add(PickleNode::Float(input.parsed_line(|line| line.parse().ok())?)),
+            BINFLOAT => heap.add(PickleNode::Float(f64::from_be_bytes(input.array()?))),
 
             SHORT_BINUNICODE => heap.text(str::from_utf8(input.counted::<1>()?).ok()),
             BINUNICODE => heap.text(str::from_utf8(input.counted::<4>()?).ok()),
@@ -129,16 +130,16 @@ impl<R: Read + Seek> Machine<'_, R> {
             BINBYTES8 | BYTEARRAY8 => heap.payload(input.payload::<8>()?),
 
             EMPTY_TUPLE => Ref::EMPTY_TUPLE,
-            EMPTY_LIST => heap.collection(Kind::List, &[]),
-            EMPTY_DICT => heap.collection(Kind::Dict, &[]),
-            EMPTY_SET => heap.collection(Kind::Set, &[]),
+            EMPTY_LIST => heap.collection(CollectionKind::List, &[]),
+            EMPTY_DICT => heap.collection(CollectionKind::Dict, &[]),
+            EMPTY_SET => heap.collection(CollectionKind::Set, &[]),
             TUPLE1 | TUPLE2 | TUPLE3 => {
-                self.collect(Kind::Tuple, Some(usize::from(opcode - TUPLE1) + 1))?
+                self.collect(CollectionKind::Tuple, Some(usize::from(opcode - TUPLE1) + 1))?
             }
-            TUPLE => self.collect(Kind::Tuple, None)?,
-            LIST => self.collect(Kind::List, None)?,
-            DICT => self.collect(Kind::Dict, None)?,
-            FROZENSET => self.collect(Kind::Set, None)?,
+            TUPLE => self.collect(CollectionKind::Tuple, None)?,
+            LIST => self.collect(CollectionKind::List, None)?,
+            DICT => self.collect(CollectionKind::Dict, None)?,
+            FROZENSET => self.collect(CollectionKind::Set, None)?,
 
             DUP => self.top()?,
             GET | BINGET | LONG_BINGET => {
@@ -155,36 +156,39 @@ impl<R: Read + Seek> Machine<'_, R> {
         Ok(match opcode {
             GLOBAL => self.global()?,
             STACK_GLOBAL => {
-                let (name, module) = (self.pop()?, self.pop()?);
-                self.heap.add(Node::Global(module, name))
+                let name = self.pop()?;
+                let module = self.pop()?;
+                self.heap.add(PickleNode::Global(module, name))
             }
             REDUCE | NEWOBJ | NEWOBJ_EX => {
                 // Keywords are kept as one more argument, so that no such call looks like a plain one.
                 let arguments = match opcode {
-                    NEWOBJ_EX => self.collect(Kind::Tuple, Some(2))?,
+                    NEWOBJ_EX => self.collect(CollectionKind::Tuple, Some(2))?,
                     _ => self.pop()?,
                 };
                 let callee = self.pop()?;
                 self.heap.call(callee, arguments)
             }
             INST => {
-                let (callee, arguments) = (self.global()?, self.collect(Kind::Tuple, None)?);
+                let callee = self.global()?;
+                let arguments = self.collect(CollectionKind::Tuple, None)?;
                 self.heap.call(callee, arguments)
             }
             OBJ => {
                 let start = self.close_mark()?;
                 let count = (self.stack.len() - start).checked_sub(1);
                 let count = count.ok_or_else(|| self.input.invalid("an object has no class"))?;
-                let (arguments, callee) = (self.collect(Kind::Tuple, Some(count))?, self.pop()?);
+                let arguments = self.collect(CollectionKind::Tuple, Some(count))?;
+                let callee = self.pop()?;
                 self.heap.call(callee, arguments)
             }
             PERSID | BINPERSID => {
                 let id = if opcode == PERSID { self.text_line()? } else { self.pop()? };
-                self.heap.add(Node::Persistent(id))
+                self.heap.add(PickleNode::Persistent(id))
             }
-            EXT1 => self.input.array::<1>().map(|_| self.heap.add(Node::Opaque))?,
-            EXT2 => self.input.array::<2>().map(|_| self.heap.add(Node::Opaque))?,
-            EXT4 => self.input.array::<4>().map(|_| self.heap.add(Node::Opaque))?,
+            EXT1 => self.input.array::<1>().map(|_| self.heap.add(PickleNode::Opaque))?,
+            EXT2 => self.input.array::<2>().map(|_| self.heap.add(PickleNode::Opaque))?,
+            EXT4 => self.input.array::<4>().map(|_| self.heap.add(PickleNode::Opaque))?,
             NEXT_BUFFER => return Err(self.input.invalid("it needs a buffer from outside")),
             _ => return Err(self.input.invalid(format_args!("{opcode:#04x} is not an opcode"))),
         })
@@ -195,8 +199,9 @@ impl<R: Read + Seek> Machine<'_, R> {
     }
 
     fn global(&mut self) -> Result<Ref> {
-        let (module, name) = (self.text_line()?, self.text_line()?);
-        Ok(self.heap.add(Node::Global(module, name)))
+        let module = self.text_line()?;
+        let name = self.text_line()?;
+        Ok(self.heap.add(PickleNode::Global(module, name)))
     }
 
     fn check_memory(&self, more: u64) -> Result<()> {
@@ -259,25 +264,25 @@ impl<R: Read + Seek> Machine<'_, R> {
     }
 
     /// Where a collection's new items start: `count` from the top, or else at the last mark.
-    fn operands(&mut self, kind: Kind, count: Option<usize>) -> Result<usize> {
+    fn operands(&mut self, kind: CollectionKind, count: Option<usize>) -> Result<usize> {
         let start = match count {
             Some(count) => self.start_of(count)?,
             None => self.close_mark()?,
         };
-        if kind == Kind::Dict && !(self.stack.len() - start).is_multiple_of(2) {
+        if kind == CollectionKind::Dict && !(self.stack.len() - start).is_multiple_of(2) {
             return Err(self.input.invalid("a key has no value"));
         }
         Ok(start)
     }
 
-    fn collect(&mut self, kind: Kind, count: Option<usize>) -> Result<Ref> {
+    fn collect(&mut self, kind: CollectionKind, count: Option<usize>) -> Result<Ref> {
         let start = self.operands(kind, count)?;
         let collection = self.heap.collection(kind, &self.stack[start..]);
         self.stack.truncate(start);
         Ok(collection)
     }
 
-    fn extend(&mut self, kind: Kind, count: Option<usize>) -> Result<()> {
+    fn extend(&mut self, kind: CollectionKind, count: Option<usize>) -> Result<()> {
         let start = self.operands(kind, count)?;
         let target = self.stack[self.start_of(self.stack.len() - start + 1)?];
         let done = self.heap.extend(target, kind, &self.stack[start..]);

@@ -62,19 +62,19 @@ impl Ref {
 
 /// A part of one of the heap's vectors.
 #[derive(Clone, Copy, Default)]
-struct Span {
+struct HeapRange {
     start: u32,
     len: u32,
 }
 
-impl Span {
+impl HeapRange {
     fn range(self) -> Range<usize> {
         self.start as usize..self.start as usize + self.len as usize
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum CollectionKind {
     Tuple,
     List,
     /// Its items are keys and values in turn.
@@ -83,21 +83,21 @@ enum Kind {
 }
 
 #[derive(Clone, Copy)]
-enum Node {
+enum PickleNode {
     None,
     Bool(bool),
     Int(i64),
     /// A number in [`Heap::wide`].
     Wide(u32),
     Float(f64),
-    Text(Span),
+    Text(HeapRange),
     /// A number in [`Heap::payloads`].
     Bytes(u32),
     /// The items, and how many fit where they lie.
-    Collection(Kind, Span, u32),
+    Collection(CollectionKind, HeapRange, u32),
     /// A module and a name in it.
     Global(Ref, Ref),
-    /// What a call would return. Four items start here: see [`Slot`].
+    /// What a call would return. Four items start here: see [`CallField`].
     Call(u32),
     /// An object that is stored elsewhere, by its id.
     Persistent(Ref),
@@ -105,9 +105,9 @@ enum Node {
     Opaque,
 }
 
-/// The items of a [`Node::Call`], in order.
+/// The items of a [`PickleNode::Call`], in order.
 #[derive(Clone, Copy)]
-enum Slot {
+enum CallField {
     Callee,
     Arguments,
     State,
@@ -124,7 +124,7 @@ struct Payload {
 }
 
 struct Heap {
-    nodes: Vec<Node>,
+    nodes: Vec<PickleNode>,
     items: Vec<Ref>,
     text: String,
     wide: Vec<i128>,
@@ -134,8 +134,8 @@ struct Heap {
 /// The machine keeps a heap so small that every position fits 31 bits.
 impl Heap {
     fn new() -> Self {
-        let empty = Node::Collection(Kind::Tuple, Span::default(), 0);
-        let nodes = vec![Node::None, Node::Bool(false), Node::Bool(true), empty];
+        let empty = PickleNode::Collection(CollectionKind::Tuple, HeapRange::default(), 0);
+        let nodes = vec![PickleNode::None, PickleNode::Bool(false), PickleNode::Bool(true), empty];
         Self { nodes, items: vec![], text: String::new(), wide: vec![], payloads: vec![] }
     }
 
@@ -147,14 +147,14 @@ impl Heap {
             + size_of_val(&*self.payloads)
     }
 
-    fn node(&self, at: Ref) -> Node {
+    fn node(&self, at: Ref) -> PickleNode {
         match at.0.checked_sub(Ref::SMALL) {
-            Some(small) => Node::Int(small.into()),
+            Some(small) => PickleNode::Int(small.into()),
             None => self.nodes[at.0 as usize],
         }
     }
 
-    fn add(&mut self, node: Node) -> Ref {
+    fn add(&mut self, node: PickleNode) -> Ref {
         self.nodes.push(node);
         Ref(self.nodes.len() as u32 - 1)
     }
@@ -163,51 +163,53 @@ impl Heap {
         if (0..Ref::SMALL.into()).contains(&value) {
             return Ref(Ref::SMALL + value as u32);
         }
-        let node = i64::try_from(value).map(Node::Int).unwrap_or_else(|_| {
+        let node = i64::try_from(value).map(PickleNode::Int).unwrap_or_else(|_| {
             self.wide.push(value);
-            Node::Wide(self.wide.len() as u32 - 1)
+            PickleNode::Wide(self.wide.len() as u32 - 1)
         });
         self.add(node)
     }
 
     fn text(&mut self, text: Option<&str>) -> Ref {
-        let Some(text) = text else { return self.add(Node::Opaque) };
-        let span = Span { start: self.text.len() as u32, len: text.len() as u32 };
+        let Some(text) = text else { return self.add(PickleNode::Opaque) };
+        let span = HeapRange { start: self.text.len() as u32, len: text.len() as u32 };
         self.text.push_str(text);
-        self.add(Node::Text(span))
+        self.add(PickleNode::Text(span))
     }
 
     fn payload(&mut self, payload: Payload) -> Ref {
         self.payloads.push(payload);
-        self.add(Node::Bytes(self.payloads.len() as u32 - 1))
+        self.add(PickleNode::Bytes(self.payloads.len() as u32 - 1))
     }
 
-    fn collection(&mut self, kind: Kind, items: &[Ref]) -> Ref {
-        let span = Span { start: self.items.len() as u32, len: items.len() as u32 };
+    fn collection(&mut self, kind: CollectionKind, items: &[Ref]) -> Ref {
+        let span = HeapRange { start: self.items.len() as u32, len: items.len() as u32 };
         self.items.extend_from_slice(items);
-        self.add(Node::Collection(kind, span, span.len))
+        self.add(PickleNode::Collection(kind, span, span.len))
     }
 
     fn call(&mut self, callee: Ref, arguments: Ref) -> Ref {
         let start = self.items.len() as u32;
         self.items.extend([callee, arguments, Ref::NONE, Ref::NONE]);
-        self.add(Node::Call(start))
+        self.add(PickleNode::Call(start))
     }
 
-    fn slot_position(&self, call: Ref, slot: Slot) -> Option<usize> {
-        let Node::Call(start) = self.node(call) else { return None };
-        Some(start as usize + slot as usize)
+    fn field_position(&self, call: Ref, call_field: CallField) -> Option<usize> {
+        let PickleNode::Call(start) = self.node(call) else { return None };
+        Some(start as usize + call_field as usize)
     }
 
     /// Adds to a collection of this kind, or to the result of a call.
-    fn extend(&mut self, mut target: Ref, kind: Kind, new: &[Ref]) -> Option<()> {
-        if let Some(added) = self.slot_position(target, Slot::Added) {
+    fn extend(&mut self, mut target: Ref, kind: CollectionKind, new: &[Ref]) -> Option<()> {
+        if let Some(added) = self.field_position(target, CallField::Added) {
             if self.items[added] == Ref::NONE {
                 self.items[added] = self.collection(kind, &[]);
             }
             target = self.items[added];
         }
-        let Node::Collection(found, mut span, mut room) = self.node(target) else { return None };
+        let PickleNode::Collection(found, mut span, mut room) = self.node(target) else {
+            return None;
+        };
         if found != kind {
             return None;
         }
@@ -220,7 +222,8 @@ impl Heap {
             span.start = start as u32;
         }
         self.items[span.range().end..][..new.len()].copy_from_slice(new);
-        self.nodes[target.0 as usize] = Node::Collection(kind, Span { len, ..span }, room);
+        self.nodes[target.0 as usize] =
+            PickleNode::Collection(kind, HeapRange { len, ..span }, room);
         Some(())
     }
 }

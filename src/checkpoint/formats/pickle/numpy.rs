@@ -61,7 +61,9 @@ pub(crate) fn array(object: Object<'_>) -> Result<Array> {
         return Err(object.is_not("a NumPy array"));
     }
     let [_version, shape, element, column_major, data] = object.state()?.tuple()?;
-    let (dtype, shape, column_major) = (dtype(element)?, shape.dims()?, column_major.bool()?);
+    let dtype = dtype(element)?;
+    let shape = shape.dims()?;
+    let column_major = column_major.bool()?;
     let bytes = data.payload().ok_or_else(|| {
         object.unsupported("an array's elements are not plain bytes, which needs pickle protocol 3")
     })?;

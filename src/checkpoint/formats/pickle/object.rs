@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::ops::Range;
 
-use super::{Kind, Node, Pickle, Ref, Slot, Span, numpy};
+use super::{CallField, CollectionKind, HeapRange, Pickle, PickleNode, Ref, numpy};
 use crate::checkpoint::error::{damaged, unsupported};
 use crate::shard::rect::{Dims, MAX_AXES};
 use crate::{Error, Result};
@@ -19,7 +19,7 @@ impl<'p> Object<'p> {
         Self { pickle, at }
     }
 
-    pub(super) fn node(self) -> Node {
+    pub(super) fn node(self) -> PickleNode {
         self.pickle.heap.node(self.at)
     }
 
@@ -52,14 +52,14 @@ impl<'p> Object<'p> {
     }
 
     pub fn bool(self) -> Result<bool> {
-        let Node::Bool(value) = self.node() else { return Err(self.is_not("a bool")) };
+        let PickleNode::Bool(value) = self.node() else { return Err(self.is_not("a bool")) };
         Ok(value)
     }
 
     pub(super) fn as_int(self) -> Option<i128> {
         match self.node() {
-            Node::Int(value) => Some(value.into()),
-            Node::Wide(number) => Some(self.pickle.heap.wide[number as usize]),
+            PickleNode::Int(value) => Some(value.into()),
+            PickleNode::Wide(number) => Some(self.pickle.heap.wide[number as usize]),
             _ => None,
         }
     }
@@ -72,7 +72,7 @@ impl<'p> Object<'p> {
     }
 
     pub(super) fn as_text(self) -> Option<&'p str> {
-        let Node::Text(span) = self.node() else { return None };
+        let PickleNode::Text(span) = self.node() else { return None };
         Some(&self.pickle.heap.text[span.range()])
     }
 
@@ -84,13 +84,13 @@ impl<'p> Object<'p> {
 
     /// Where the contents of a `bytes` object lie in the pickle.
     pub(super) fn payload(self) -> Option<Range<u64>> {
-        let Node::Bytes(number) = self.node() else { return None };
+        let PickleNode::Bytes(number) = self.node() else { return None };
         Some(self.pickle.heap.payloads[number as usize].range.clone())
     }
 
     /// The contents of a `bytes` object of at most eight.
     pub(super) fn short_bytes(self) -> Option<Vec<u8>> {
-        let Node::Bytes(number) = self.node() else { return self.encoded_bytes(8) };
+        let PickleNode::Bytes(number) = self.node() else { return self.encoded_bytes(8) };
         let payload = &self.pickle.heap.payloads[number as usize];
         let len = usize::try_from(payload.range.end - payload.range.start).ok()?;
         payload.short.get(..len).map(<[u8]>::to_vec)
@@ -106,13 +106,13 @@ impl<'p> Object<'p> {
         bytes.filter(|_| chars.next().is_none())
     }
 
-    pub(super) fn members(self, span: Span) -> impl ExactSizeIterator<Item = Self> + use<'p> {
+    pub(super) fn members(self, span: HeapRange) -> impl ExactSizeIterator<Item = Self> + use<'p> {
         self.pickle.heap.items[span.range()].iter().map(move |&at| self.to(at))
     }
 
     pub(super) fn entries(
         self,
-        span: Span,
+        span: HeapRange,
     ) -> impl ExactSizeIterator<Item = (Self, Self)> + use<'p> {
         let (pairs, _) = self.pickle.heap.items[span.range()].as_chunks();
         pairs.iter().map(move |&[key, value]| (self.to(key), self.to(value)))
@@ -120,7 +120,9 @@ impl<'p> Object<'p> {
 
     /// The items of a tuple or a list.
     pub fn items(self) -> Result<impl ExactSizeIterator<Item = Self> + use<'p>> {
-        let Node::Collection(Kind::Tuple | Kind::List, span, _) = self.node() else {
+        let PickleNode::Collection(CollectionKind::Tuple | CollectionKind::List, span, _) =
+            self.node()
+        else {
             return Err(self.is_not("a tuple or a list"));
         };
         self.spend(span.len as usize)?;
@@ -143,17 +145,17 @@ impl<'p> Object<'p> {
         Ok(self.entries(dict))
     }
 
-    pub(super) fn as_dict(self) -> Option<Span> {
+    pub(super) fn as_dict(self) -> Option<HeapRange> {
         let dict = match self.class() {
             Some(("collections", "OrderedDict")) if self.arguments::<0>().is_ok() => {
-                self.slot(Slot::Added)?
+                self.call_field(CallField::Added)?
             }
-            Some(("collections", "defaultdict")) => self.slot(Slot::Added)?,
+            Some(("collections", "defaultdict")) => self.call_field(CallField::Added)?,
             _ => self,
         };
         match dict.node() {
-            Node::Collection(Kind::Dict, span, _) => Some(span),
-            Node::None if !self.is_none() => Some(Span::default()),
+            PickleNode::Collection(CollectionKind::Dict, span, _) => Some(span),
+            PickleNode::None if !self.is_none() => Some(HeapRange::default()),
             _ => None,
         }
     }
@@ -174,23 +176,25 @@ impl<'p> Object<'p> {
 
     /// The module and the name of a class, a function or a constant.
     pub fn global(self) -> Option<(&'p str, &'p str)> {
-        let Node::Global(module, name) = self.node() else { return None };
+        let PickleNode::Global(module, name) = self.node() else { return None };
         Some((self.to(module).as_text()?, self.to(name).as_text()?))
     }
 
     pub fn persistent_id(self) -> Result<Self> {
-        let Node::Persistent(id) = self.node() else { return Err(self.is_not("a persistent id")) };
+        let PickleNode::Persistent(id) = self.node() else {
+            return Err(self.is_not("a persistent id"));
+        };
         Ok(self.to(id))
     }
 
-    pub(super) fn slot(self, slot: Slot) -> Option<Self> {
+    pub(super) fn call_field(self, call_field: CallField) -> Option<Self> {
         let heap = &self.pickle.heap;
-        Some(self.to(heap.items[heap.slot_position(self.at, slot)?]))
+        Some(self.to(heap.items[heap.field_position(self.at, call_field)?]))
     }
 
     /// The class or the function that would make this object.
     pub fn class(self) -> Option<(&'p str, &'p str)> {
-        match self.slot(Slot::Callee)?.global()? {
+        match self.call_field(CallField::Callee)?.global()? {
             // Protocols before 2 make every instance through this function.
             ("copy_reg" | "copyreg", "_reconstructor") => self.arguments::<3>().ok()?[0].global(),
             class => Some(class),
@@ -198,7 +202,7 @@ impl<'p> Object<'p> {
     }
 
     pub fn argument_list(self) -> Result<Self> {
-        self.slot(Slot::Arguments).ok_or_else(|| self.is_not("an object"))
+        self.call_field(CallField::Arguments).ok_or_else(|| self.is_not("an object"))
     }
 
     pub fn arguments<const N: usize>(self) -> Result<[Self; N]> {
@@ -207,7 +211,7 @@ impl<'p> Object<'p> {
 
     /// What `__getstate__` returned.
     pub fn state(self) -> Result<Self> {
-        self.slot(Slot::State).ok_or_else(|| self.is_not("an object"))
+        self.call_field(CallField::State).ok_or_else(|| self.is_not("an object"))
     }
 
     /// An attribute, unless it is absent or `None`.
@@ -231,21 +235,25 @@ impl Display for Object<'_> {
             return write!(f, "{module:.80}.{name:.80}");
         }
         // Not `class`, whose errors are worded here.
-        if let Some((module, name)) = self.slot(Slot::Callee).and_then(Self::global) {
+        if let Some((module, name)) = self.call_field(CallField::Callee).and_then(Self::global) {
             return write!(f, "an object made by {module:.80}.{name:.80}");
         }
         f.write_str(match self.node() {
-            Node::None => "None",
-            Node::Bool(_) => "a bool",
-            Node::Float(_) => "a float",
-            Node::Text(_) => "a string",
-            Node::Bytes(_) => "bytes",
-            Node::Collection(Kind::Tuple, span, _) => return write!(f, "a tuple of {}", span.len),
-            Node::Collection(Kind::List, span, _) => return write!(f, "a list of {}", span.len),
-            Node::Collection(Kind::Dict, ..) => "a dict",
-            Node::Collection(Kind::Set, ..) => "a set",
-            Node::Persistent(_) => "a persistent id",
-            Node::Opaque => {
+            PickleNode::None => "None",
+            PickleNode::Bool(_) => "a bool",
+            PickleNode::Float(_) => "a float",
+            PickleNode::Text(_) => "a string",
+            PickleNode::Bytes(_) => "bytes",
+            PickleNode::Collection(CollectionKind::Tuple, span, _) => {
+                return write!(f, "a tuple of {}", span.len);
+            }
+            PickleNode::Collection(CollectionKind::List, span, _) => {
+                return write!(f, "a list of {}", span.len);
+            }
+            PickleNode::Collection(CollectionKind::Dict, ..) => "a dict",
+            PickleNode::Collection(CollectionKind::Set, ..) => "a set",
+            PickleNode::Persistent(_) => "a persistent id",
+            PickleNode::Opaque => {
                 "an integer past 128 bits, a string that is not Unicode or an extension"
             }
             _ => "an object",

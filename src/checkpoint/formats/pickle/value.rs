@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Kind, Node, Object, Slot, numpy};
+use super::{CallField, CollectionKind, Object, PickleNode, numpy};
 use crate::shard::Value;
 
 impl Object<'_> {
@@ -42,11 +42,12 @@ impl Converter<'_> {
         if let Some(text) = object.as_text() {
             return self.text(text).map(Value::Text);
         }
-        if object.slot(Slot::State).is_some_and(|state| !state.is_none()) {
+        if object.call_field(CallField::State).is_some_and(|state| !state.is_none()) {
             return Err(other());
         }
         if let Some(dict) = object.as_dict() {
-            let (depth, mut map) = (inner()?, BTreeMap::new());
+            let depth = inner()?;
+            let mut map = BTreeMap::new();
             for (key, value) in object.entries(dict) {
                 let key = key.as_text().ok_or_else(|| format!("it has {key} as a key"))?;
                 // A map's first entry allocates room for many.
@@ -56,10 +57,10 @@ impl Converter<'_> {
             return Ok(Value::Map(map));
         }
         match object.node() {
-            Node::None => Ok(Value::Null),
-            Node::Bool(value) => Ok(Value::Bool(value)),
-            Node::Float(value) => Ok(Value::Float(value)),
-            Node::Collection(Kind::Tuple | Kind::List, span, _) => {
+            PickleNode::None => Ok(Value::Null),
+            PickleNode::Bool(value) => Ok(Value::Bool(value)),
+            PickleNode::Float(value) => Ok(Value::Float(value)),
+            PickleNode::Collection(CollectionKind::Tuple | CollectionKind::List, span, _) => {
                 let depth = inner()?;
                 let items = object.members(span).map(|item| self.value(item, depth));
                 items.collect::<Result<_, _>>().map(Value::List)

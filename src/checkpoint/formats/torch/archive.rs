@@ -8,7 +8,7 @@ use std::path::Path;
 use crc_fast::CrcAlgorithm::Crc32IsoHdlc;
 use rawzip::{CompressionMethod, ReaderAt, ZipLocator};
 
-use crate::checkpoint::error::{damaged, unsupported};
+use crate::checkpoint::error::{caused_by, damaged, unsupported};
 use crate::checkpoint::files;
 use crate::{Error, Result};
 
@@ -18,12 +18,12 @@ pub(super) const MAX_PICKLE_BYTES: u64 = 64 << 20;
 pub(super) struct Archive {
     /// `None` if it is longer than [`MAX_PICKLE_BYTES`].
     pub pickle: Option<Vec<u8>>,
-    pub storages: Vec<Member>,
+    pub storages: Vec<ZipMember>,
     /// PyTorch can be told to compute none.
     pub has_checksums: bool,
 }
 
-pub(super) struct Member {
+pub(super) struct ZipMember {
     /// Without the archive's top folder.
     pub name: String,
     /// Counted from the start of the file.
@@ -49,7 +49,7 @@ impl ReaderAt for Window<'_> {
 pub(super) fn read(file: &File, path: &Path, range: &Range<u64>) -> Result<Archive> {
     let members = members(file, path, range)?;
     let has_checksums = members.iter().any(|member| member.crc != 0);
-    let contents = |Member { name, bytes, crc }: &Member, limit: u64| {
+    let contents = |ZipMember { name, bytes, crc }: &ZipMember, limit: u64| {
         if bytes.end - bytes.start > limit {
             return Ok(None);
         }
@@ -82,14 +82,17 @@ fn invalid(path: &Path, range: &Range<u64>, cause: impl std::fmt::Display) -> Er
 }
 
 /// The members that matter: the pickle, the byte order and the storages.
-fn members(file: &File, path: &Path, range: &Range<u64>) -> Result<Vec<Member>> {
+fn members(file: &File, path: &Path, range: &Range<u64>) -> Result<Vec<ZipMember>> {
     let blame = |error: rawzip::Error| match error.kind() {
         rawzip::ErrorKind::IO(cause) if cause.kind() != io::ErrorKind::UnexpectedEof => {
-            Error::new(crate::ErrorKind::Io, format!("cannot read {path:?}: {cause}"))
+            let message = format!("cannot read {path:?}: {cause}");
+            Error::with_source(crate::ErrorKind::Io, message, error)
         }
-        _ => invalid(path, range, error),
+        _ => caused_by(invalid(path, range, &error), error),
     };
-    let (start, len, mut buffer) = (range.start, range.end - range.start, [0; 2048]);
+    let start = range.start;
+    let len = range.end - range.start;
+    let mut buffer = [0; 2048];
     // PyTorch writes no comment, so the directory ends where the archive does.
     let locator = ZipLocator::new().max_search_space(128);
     let zip = locator.locate_in_reader(Window { file, start, len }, &mut buffer, len);
@@ -97,7 +100,8 @@ fn members(file: &File, path: &Path, range: &Range<u64>) -> Result<Vec<Member>> 
     if zip.end_offset() != len {
         return Err(invalid(path, range, "it ends elsewhere"));
     }
-    let (mut entries, mut members) = (zip.entries(&mut buffer), Vec::new());
+    let mut entries = zip.entries(&mut buffer);
+    let mut members = Vec::new();
     while let Some(entry) = entries.next_entry().map_err(blame)? {
         let name = String::from_utf8_lossy(entry.file_path().as_ref()).into_owned();
         let name = name.split_once('/').map_or("", |(_, name)| name);
@@ -111,7 +115,7 @@ fn members(file: &File, path: &Path, range: &Range<u64>) -> Result<Vec<Member>> 
         if end > zip.directory_offset() || end - first != entry.uncompressed_size_hint() {
             return Err(invalid(path, range, format_args!("{name:?} has a wrong size")));
         }
-        members.push(Member {
+        members.push(ZipMember {
             name: name.to_owned(),
             bytes: start + first..start + end,
             crc: entry.crc32(),

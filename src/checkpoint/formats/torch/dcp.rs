@@ -4,18 +4,17 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::archive::{self, Archive, MAX_PICKLE_BYTES};
-use super::index::{Entry, Index};
-use super::tensor::Tensor;
-use super::{data_rank, megatron};
-use crate::checkpoint::Format;
-use crate::checkpoint::catalog::{
-    Builder, Catalog, Checksums, DataFile, Listing, Order, StoredPiece,
-};
+use super::index::{DcpMetadata, StorageItem};
+use super::megatron;
+use super::names::data_rank;
+use super::tensor::PickledTensor;
+use crate::checkpoint::catalog::{Catalog, CatalogBuilder, Listing, Order, StoredPiece};
+use crate::checkpoint::data_file::{Checksums, DataFile};
 use crate::checkpoint::error::{damaged, printable, unsupported};
-use crate::checkpoint::files;
 use crate::checkpoint::formats::pickle::Pickle;
 use crate::checkpoint::formats::safetensors;
 use crate::checkpoint::formats::sharded::in_parallel;
+use crate::checkpoint::{Format, files};
 use crate::shard::Value;
 use crate::shard::rect::{Dims, Rect, checked_bytes, row_major};
 use crate::{DType, ErrorKind, Result};
@@ -27,21 +26,21 @@ pub(super) fn read(path: &Path) -> Result<Catalog> {
     list(path)?.finish(Format::TorchDcp, path)
 }
 
-fn list(path: &Path) -> Result<Builder> {
+fn list(path: &Path) -> Result<CatalogBuilder> {
     let (pickle, _) = Pickle::open(path)?;
-    let Index { tensors, files } = Index::read(pickle.root())?;
+    let DcpMetadata { tensors, files } = DcpMetadata::read(pickle.root())?;
     let found =
         in_parallel(files.into_iter().enumerate().collect(), |(number, (name, entries))| {
             scan(&files::beside(path, name)?, number, data_rank(name), entries, &tensors)
         })?;
 
-    let mut builder = Builder::default();
+    let mut builder = CatalogBuilder::default();
     let mut listings: Vec<_> =
         tensors.iter().map(|(_, dtype, shape)| Listing::new(*dtype, shape, vec![])).collect();
     let mut budget = VALUE_BUDGET[0];
     let mut opaque = None;
     let mut opaque_values = 0;
-    for Found { file, pieces, values } in found {
+    for ScannedFile { file, pieces, values } in found {
         pieces.into_iter().for_each(|(tensor, piece)| listings[tensor].pieces.push(piece));
         for (key, archive, bytes) in values {
             let value = value(&archive, &file.path, &mut budget);
@@ -66,7 +65,7 @@ fn list(path: &Path) -> Result<Builder> {
 }
 
 /// What a data file holds.
-struct Found<'p> {
+struct ScannedFile<'p> {
     file: DataFile,
     /// Each after the number of its tensor.
     pieces: Vec<(usize, StoredPiece)>,
@@ -78,9 +77,9 @@ fn scan<'p>(
     path: &Path,
     number: usize,
     rank: Option<usize>,
-    mut entries: Vec<Entry<'p>>,
+    mut entries: Vec<StorageItem<'p>>,
     tensors: &[(&str, DType, Dims)],
-) -> Result<Found<'p>> {
+) -> Result<ScannedFile<'p>> {
     let (file, len) = files::open(path)?;
     entries.sort_unstable_by_key(|entry| (entry.bytes.start, entry.key));
     if let Some(end) = entries.iter().map(|entry| entry.bytes.end).max().filter(|&end| end > len) {
@@ -101,8 +100,10 @@ fn scan<'p>(
             format_args!("the index gives {:?} and {:?} the same bytes of it", a.key, b.key),
         ));
     }
-    let (mut pieces, mut values, mut sums) = (Vec::new(), Vec::new(), Vec::new());
-    for Entry { key, bytes, chunk } in entries {
+    let mut pieces = Vec::new();
+    let mut values = Vec::new();
+    let mut sums = Vec::new();
+    for StorageItem { key, bytes, chunk } in entries {
         let about = |error: crate::Error| error.about(format_args!("{key:?}"));
         let archive = archive::read(&file, path, &bytes).map_err(about)?;
         let Some((tensor, rect)) = chunk else {
@@ -115,8 +116,8 @@ fn scan<'p>(
             sums.extend(archive.storages.into_iter().map(|member| (member.bytes, member.crc)));
         }
     }
-    let checksums = if sums.is_empty() { Checksums::None } else { Checksums::Members(sums) };
-    Ok(Found { file: DataFile::new(path.to_owned(), len, rank, checksums), pieces, values })
+    let checksums = if sums.is_empty() { Checksums::None } else { Checksums::Zip(sums) };
+    Ok(ScannedFile { file: DataFile::new(path.to_owned(), len, rank, checksums), pieces, values })
 }
 
 /// Where the elements lie of an archive that should hold this chunk.
@@ -129,7 +130,8 @@ fn locate(
     let pickle =
         archive.pickle.as_ref().ok_or_else(|| damaged(path, "a tensor's pickle is too long"))?;
     let pickle = Pickle::parse(pickle, path)?;
-    let Tensor { dtype: stored, storage, offset, shape, strides } = Tensor::read(pickle.root())?;
+    let PickledTensor { dtype: stored, storage, offset, shape, strides } =
+        PickledTensor::read(pickle.root())?;
     if (stored, &shape) != (dtype, &rect.shape) {
         let listed = &rect.shape;
         return Err(damaged(

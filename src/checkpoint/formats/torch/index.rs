@@ -9,14 +9,14 @@ use crate::shard::rect::{Dims, Rect};
 use crate::{DType, Result};
 
 #[derive(Default)]
-pub(super) struct Index<'p> {
+pub(super) struct DcpMetadata<'p> {
     pub tensors: Vec<(&'p str, DType, Dims)>,
     /// What each data file must hold.
-    pub files: BTreeMap<&'p str, Vec<Entry<'p>>>,
+    pub files: BTreeMap<&'p str, Vec<StorageItem<'p>>>,
 }
 
 /// An archive in a data file.
-pub(super) struct Entry<'p> {
+pub(super) struct StorageItem<'p> {
     pub key: &'p str,
     pub bytes: Range<u64>,
     /// The number of its tensor and its box, which is not empty. `None` for a value.
@@ -26,7 +26,7 @@ pub(super) struct Entry<'p> {
 /// The record of each archive, by its key and, for a chunk, its offset.
 type Places<'p> = HashMap<(&'p str, Option<Dims>), Object<'p>>;
 
-impl<'p> Index<'p> {
+impl<'p> DcpMetadata<'p> {
     pub fn read(root: Object<'p>) -> Result<Self> {
         if !matches!(root.class(), Some((module, "Metadata")) if module.starts_with("torch.")) {
             return Err(root.is_not("PyTorch's Metadata"));
@@ -41,7 +41,8 @@ impl<'p> Index<'p> {
             let offset = place.optional("offset")?.map(Object::dims).transpose()?;
             places.insert((place.field("fqn")?.text()?, offset), record);
         }
-        let (mut index, mut keys) = (Self::default(), HashSet::new());
+        let mut index = Self::default();
+        let mut keys = HashSet::new();
         for (key, item) in root.field("state_dict_metadata")?.pairs()? {
             let key = key.text()?;
             if !keys.insert(key) {
@@ -75,7 +76,8 @@ impl<'p> Index<'p> {
         let number = self.tensors.len();
         self.tensors.push((key, tensor::dtype(dtype)?, item.field("size")?.dims()?));
         for chunk in item.field("chunks")?.items()? {
-            let (offset, shape) = (chunk.field("offsets")?.dims()?, chunk.field("sizes")?.dims()?);
+            let offset = chunk.field("offsets")?.dims()?;
+            let shape = chunk.field("sizes")?.dims()?;
             // Empty chunks may share an offset, and so an archive.
             if shape.contains(&0) {
                 continue;
@@ -103,9 +105,9 @@ impl<'p> Index<'p> {
                 transform.text()?
             )));
         }
-        let (start, len): (u64, u64) =
-            (record.field("offset")?.size()?, record.field("length")?.size()?);
-        let entry = Entry { key, bytes: start..start.saturating_add(len), chunk };
+        let start: u64 = record.field("offset")?.size()?;
+        let len: u64 = record.field("length")?.size()?;
+        let entry = StorageItem { key, bytes: start..start.saturating_add(len), chunk };
         self.files.entry(record.field("relative_path")?.text()?).or_default().push(entry);
         Ok(())
     }

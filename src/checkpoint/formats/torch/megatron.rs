@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use super::archive;
 use crate::Result;
-use crate::checkpoint::catalog::Builder;
+use crate::checkpoint::catalog::CatalogBuilder;
 use crate::checkpoint::error::missing;
 use crate::checkpoint::files;
 use crate::checkpoint::formats::pickle::{Object, Pickle};
@@ -20,7 +20,11 @@ const MAX_BACKENDS_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 4;
 
 /// Adds the entries of `common.pt` to the values. The file itself travels as an attachment.
-pub(super) fn add_values(builder: &mut Builder, index: &Path, budget: &mut usize) -> Result<()> {
+pub(super) fn add_values(
+    builder: &mut CatalogBuilder,
+    index: &Path,
+    budget: &mut usize,
+) -> Result<()> {
     let path = &index.with_file_name(COMMON);
     if !path.exists() {
         let backends =

@@ -1,11 +1,12 @@
 //! PyTorch's distributed checkpoints: a pickled index `.metadata` with data files
 //! `__{rank}_{n}.distcp`, or safetensors files that say where their pieces belong.
 
-mod agreement;
 mod archive;
+mod consistency;
 mod dcp;
 mod index;
 mod megatron;
+mod names;
 mod shards;
 mod tensor;
 
@@ -14,23 +15,7 @@ use std::path::Path;
 use crate::Result;
 use crate::checkpoint::catalog::Catalog;
 use crate::checkpoint::error::{missing, unsupported};
-
-const INDEX: &str = ".metadata";
-
-fn digits(text: &str) -> Option<usize> {
-    text.parse().ok().filter(|_| !text.starts_with('+'))
-}
-
-/// The rank in the name of a data file.
-fn data_rank(name: &str) -> Option<usize> {
-    let (rank, number) = name.strip_prefix("__")?.strip_suffix(".distcp")?.split_once('_')?;
-    digits(number).and(digits(rank))
-}
-
-/// Whether it is the index of one rank, as a save without collectives writes it.
-fn is_rank_index(name: &str) -> bool {
-    name.strip_prefix("__").and_then(|name| digits(name.strip_suffix(INDEX)?)).is_some()
-}
+use names::{INDEX, data_rank, is_rank_index};
 
 /// Opens the checkpoint in a folder with these sorted `names`, or the one that the `chosen` file
 /// belongs to. `None` if it is not of this format.

@@ -5,36 +5,36 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::{agreement, digits};
+use super::consistency;
+use super::names::digits;
 use crate::Result;
-use crate::checkpoint::Format;
-use crate::checkpoint::catalog::{
-    Builder, Catalog, Checksums, DataFile, Listing, Order, StoredPiece,
-};
-use crate::checkpoint::error::damaged;
-use crate::checkpoint::files;
-use crate::checkpoint::formats::companions::{CONFIG, MAX_ATTACHMENT_BYTES};
+use crate::checkpoint::catalog::{Catalog, CatalogBuilder, Listing, Order, StoredPiece};
+use crate::checkpoint::data_file::{Checksums, DataFile};
+use crate::checkpoint::error::{caused_by, damaged};
+use crate::checkpoint::formats::companions::MAX_ATTACHMENT_BYTES;
 use crate::checkpoint::formats::hf::INDEX_SUFFIX;
 use crate::checkpoint::formats::model_config;
-use crate::checkpoint::formats::safetensors::{Entry, Header, read_header};
+use crate::checkpoint::formats::model_config::CONFIG;
+use crate::checkpoint::formats::safetensors::{Header, HeaderEntry, read_header};
 use crate::checkpoint::formats::selection::{self, Selection};
 use crate::checkpoint::formats::sharded::{SHARDING, add_piece, implied_shape, in_parallel};
+use crate::checkpoint::{Format, files};
 use crate::shard::rect::{Dims, Rect};
 
 #[derive(Deserialize)]
-struct Place {
+struct SavedOffsets {
     saved_offsets: Dims,
 }
 
 /// The numbers in `shard-{shard}-model-{part}-of-{parts}.safetensors`. They count from 1.
 #[derive(Clone, Copy)]
-struct Name {
+struct ShardName {
     shard: usize,
     part: usize,
     parts: usize,
 }
 
-impl Name {
+impl ShardName {
     fn parse(name: &str) -> Option<Self> {
         let numbers = name.strip_prefix("shard-")?.strip_suffix(".safetensors")?;
         let (shard, rest) = numbers.split_once("-model-")?;
@@ -44,7 +44,7 @@ impl Name {
 }
 
 pub(super) fn is_shard(name: &str) -> bool {
-    Name::parse(name).is_some()
+    ShardName::parse(name).is_some()
 }
 
 pub(super) fn open(
@@ -73,7 +73,7 @@ pub(super) fn open(
 }
 
 fn read(folder: &Path, names: &[&String]) -> Result<Catalog> {
-    let numbers: Vec<_> = names.iter().filter_map(|name| Name::parse(name)).collect();
+    let numbers: Vec<_> = names.iter().filter_map(|name| ShardName::parse(name)).collect();
     if let Some([a, b]) = numbers.windows(2).find(|pair| pair[0].parts != pair[1].parts) {
         let cause = format_args!(
             "it mixes two saves, of {} and of {} files for each rank",
@@ -81,16 +81,16 @@ fn read(folder: &Path, names: &[&String]) -> Result<Catalog> {
         );
         return Err(damaged(folder, cause));
     }
-    let mut builder = Builder::default();
+    let mut builder = CatalogBuilder::default();
     for (file, pieces) in in_parallel(names.to_vec(), |name| scan(folder, name))? {
-        for (Entry { name, dtype, shape, bytes }, offset) in pieces {
+        for (HeaderEntry { name, dtype, shape, bytes }, offset) in pieces {
             let rect = Rect { offset, shape: shape.into() };
             let piece =
                 StoredPiece { rect, order: Order::RowMajor, file: builder.files.len(), bytes };
             let listing = builder.tensors.entry(name.clone());
             let listing =
                 listing.or_insert_with(|| Listing::new(dtype, &[], Vec::with_capacity(1)));
-            add_piece((&name, listing), (dtype, piece), &file.path)?;
+            add_piece(&name, listing, dtype, piece, &file.path)?;
         }
         builder.add_file(file);
     }
@@ -124,7 +124,7 @@ fn read(folder: &Path, names: &[&String]) -> Result<Catalog> {
     let config = path
         .exists()
         .then(|| model_config::parse(&path, &files::read_small(&path, MAX_ATTACHMENT_BYTES)?));
-    agreement::check(&catalog, config.transpose()?.as_ref(), absent.is_some()).map_err(
+    consistency::check(&catalog, config.transpose()?.as_ref(), absent.is_some()).map_err(
         |cause| {
             let file = absent.as_deref().unwrap_or("the last");
             damaged(folder, format_args!("{cause}: a file is missing, such as {file}"))
@@ -142,33 +142,38 @@ fn read(folder: &Path, names: &[&String]) -> Result<Catalog> {
 }
 
 /// A file, and each of its entries with its offset.
-fn scan(folder: &Path, name: &str) -> Result<(DataFile, Vec<(Entry, Dims)>)> {
+fn scan(folder: &Path, name: &str) -> Result<(DataFile, Vec<(HeaderEntry, Dims)>)> {
     let path = folder.join(name);
     let Header { file_len, metadata, entries } = read_header(&path, &[SHARDING])?;
     let places = metadata
         .get(SHARDING)
         .ok_or_else(|| damaged(&path, format_args!("it has no {SHARDING}")))?;
     let names: HashSet<_> = entries.iter().map(|entry| &*entry.name).collect();
-    let mut places =
-        selection::parse(places.as_bytes(), Selection::<Place>::new(&|key| names.contains(key)))
-            .map_err(|error| damaged(&path, format_args!("its {SHARDING} is invalid: {error}")))?;
-    let place = |entry: Entry| match places.remove(&entry.name) {
+    let mut places = selection::parse(
+        places.as_bytes(),
+        Selection::<SavedOffsets>::new(&|key| names.contains(key)),
+    )
+    .map_err(|error| {
+        caused_by(damaged(&path, format_args!("its {SHARDING} is invalid: {error}")), error)
+    })?;
+    let place = |entry: HeaderEntry| match places.remove(&entry.name) {
         Some(place) => Ok((entry, place.saved_offsets)),
         None => Err(damaged(&path, format_args!("its {SHARDING} lacks {:?}", entry.name))),
     };
     let pieces = entries.into_iter().map(place).collect::<Result<_>>()?;
-    let rank = Name::parse(name).and_then(|name| name.shard.checked_sub(1));
+    let rank = ShardName::parse(name).and_then(|name| name.shard.checked_sub(1));
     Ok((DataFile::new(path, file_len, rank, Checksums::None), pieces))
 }
 
 /// The pattern of the first files that the numbering skips. That is no proof of a loss, as PyTorch
 /// writes no file that would be empty.
-fn first_absent(names: &[Name]) -> Option<String> {
-    let skipped = |number: fn(&Name) -> usize, last: usize| {
+fn first_absent(names: &[ShardName]) -> Option<String> {
+    let skipped = |number: fn(&ShardName) -> usize, last: usize| {
         let present: BTreeSet<_> = names.iter().map(number).collect();
         (1..=last).find(|number| !present.contains(number))
     };
-    let (shards, parts) = (names.iter().map(|name| name.shard).max()?, names[0].parts);
+    let shards = names.iter().map(|name| name.shard).max()?;
+    let parts = names[0].parts;
     let shard =
         skipped(|name| name.shard, shards).map(|shard| format!("shard-{shard:05}-*.safetensors"));
     shard.or_else(|| {

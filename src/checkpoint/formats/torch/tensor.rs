@@ -32,7 +32,7 @@ pub(super) fn dtype(object: Object<'_>) -> Result<DType> {
 }
 
 /// A view of a storage. The offset and the strides count elements.
-pub(super) struct Tensor<'p> {
+pub(super) struct PickledTensor<'p> {
     pub dtype: DType,
     pub storage: &'p str,
     pub offset: u64,
@@ -40,7 +40,7 @@ pub(super) struct Tensor<'p> {
     pub strides: Dims,
 }
 
-impl<'p> Tensor<'p> {
+impl<'p> PickledTensor<'p> {
     pub fn read(mut object: Object<'p>) -> Result<Self> {
         if object.class() == Some(("torch._utils", "_rebuild_parameter")) {
             [object, _, _] = object.arguments()?;

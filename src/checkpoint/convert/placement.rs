@@ -3,12 +3,12 @@
 
 use std::collections::HashMap;
 
-use super::tensors::Output;
+use super::converted::ConvertedTensor;
 use crate::Result;
-use crate::checkpoint::formats::native::Contents;
-use crate::checkpoint::quant::{Member, Role};
+use crate::checkpoint::formats::native::SavedTensor;
+use crate::checkpoint::quant::{Membership, Role};
 use crate::error::ensure;
-use crate::shard::census::{Holder, Tiling};
+use crate::shard::metadata::{ShardId, Tiling};
 use crate::shard::rect::Rect;
 use crate::shard::{Assignment, Layout, TensorSpec};
 
@@ -16,37 +16,38 @@ use crate::shard::{Assignment, Layout, TensorSpec};
 const MAX_HOLDINGS: usize = 1 << 30;
 
 /// The key of the tensor that a layout places for this one.
-fn leader(output: &Output) -> &str {
+fn placed_key(output: &ConvertedTensor) -> &str {
     match &output.member {
-        Some(Member::Part { weight, .. }) => weight,
-        Some(Member::Unknown(unknown)) => &unknown.keys[0],
+        Some(Membership::Part { weight, .. }) => weight,
+        Some(Membership::Unknown(unknown)) => &unknown.keys[0],
         None => &output.key,
     }
 }
 
 /// What a layout is told of this tensor, unless it follows another.
-fn spec(output: &Output) -> Option<TensorSpec> {
-    let Output { key, expr, .. } = output;
+fn spec(output: &ConvertedTensor) -> Option<TensorSpec> {
+    let ConvertedTensor { key, expr, .. } = output;
     match &output.member {
-        Some(Member::Part { weight, description, role: Role::Codes }) => {
+        Some(Membership::Part { weight, description, role: Role::Codes }) => {
             let shape = description.turned(&description.shape).to_vec();
             Some(TensorSpec::new(&**weight, expr.dtype, shape).with_block(description.unit()))
         }
-        Some(Member::Part { .. }) => None,
-        _ => (leader(output) == key).then(|| TensorSpec::new(key, expr.dtype, expr.shape.to_vec())),
+        Some(Membership::Part { .. }) => None,
+        _ => (placed_key(output) == key)
+            .then(|| TensorSpec::new(key, expr.dtype, expr.shape.to_vec())),
     }
 }
 
-/// The box of a tensor that goes with a box of its leader, which has this `shape`.
-fn following(output: &Output, shape: &[usize], rect: Rect) -> Result<Rect> {
+/// The box of a tensor that goes with a box of the one that is placed for it, which has this `shape`.
+fn box_for(output: &ConvertedTensor, shape: &[usize], rect: Rect) -> Result<Rect> {
     let own = &output.expr.shape;
     match &output.member {
         None => Ok(rect),
-        Some(Member::Part { description, role, .. }) => {
+        Some(Membership::Part { description, role, .. }) => {
             Ok(description.stored_cells(*role, own, &rect))
         }
-        Some(Member::Unknown(_)) if rect.shape[..] == *shape => Ok(Rect::whole(own)),
-        Some(Member::Unknown(unknown)) => {
+        Some(Membership::Unknown(_)) if rect.shape[..] == *shape => Ok(Rect::whole(own)),
+        Some(Membership::Unknown(unknown)) => {
             // Whatever the layout, the members of a stack are apart.
             let is_of_stack =
                 shape.len() >= 3 && rect.shape[1..] == shape[1..] && own.first() == shape.first();
@@ -61,14 +62,14 @@ fn following(output: &Output, shape: &[usize], rect: Rect) -> Result<Rect> {
 }
 
 /// The tensors of a layout, and where it puts them.
-struct Dealt {
+struct PlacedTensors {
     specs: Vec<TensorSpec>,
     assignment: Assignment,
     places: HashMap<String, usize>,
 }
 
-impl Dealt {
-    fn new(layout: &Layout, outputs: &[Output]) -> Result<Self> {
+impl PlacedTensors {
+    fn new(layout: &Layout, outputs: &[ConvertedTensor]) -> Result<Self> {
         let specs = Vec::from_iter(outputs.iter().filter_map(spec));
         let assignment = layout.assign(&specs)?;
         let holdings = assignment.holdings();
@@ -81,51 +82,51 @@ impl Dealt {
     }
 
     /// Each box of a tensor with each of its holders, sorted.
-    fn held(&self, output: &Output, slot: usize) -> Result<Vec<(Rect, Holder)>> {
-        let place = self.places[leader(output)];
-        let mut held = Vec::new();
+    fn shards(&self, output: &ConvertedTensor, shard: usize) -> Result<Vec<(Rect, ShardId)>> {
+        let place = self.places[placed_key(output)];
+        let mut shards = Vec::new();
         for (share, ranks) in self.assignment.holders(place) {
             for (rect, _) in share.boxes(share.elements()) {
-                let rect = following(output, self.specs[place].shape(), rect)?;
-                held.extend(ranks.iter().map(|&rank| (rect.clone(), Holder { rank, slot })));
+                let rect = box_for(output, self.specs[place].shape(), rect)?;
+                shards.extend(ranks.iter().map(|&rank| (rect.clone(), ShardId { rank, shard })));
             }
         }
-        held.retain(|(rect, _)| !rect.is_empty());
-        held.sort_unstable();
-        held.dedup();
-        Ok(held)
+        shards.retain(|(rect, _)| !rect.is_empty());
+        shards.sort_unstable();
+        shards.dedup();
+        Ok(shards)
     }
 }
 
 /// The tensors as they are saved, and the number of ranks.
 pub(super) fn lay_out(
-    outputs: &[Output],
+    outputs: &[ConvertedTensor],
     layout: Option<&Layout>,
     notes: &mut Vec<String>,
-) -> Result<(Vec<Contents>, usize)> {
-    let dealt = layout.map(|layout| Dealt::new(layout, outputs)).transpose()?;
-    if let Some(Dealt { specs, assignment, .. }) = &dealt {
+) -> Result<(Vec<SavedTensor>, usize)> {
+    let placed = layout.map(|layout| PlacedTensors::new(layout, outputs)).transpose()?;
+    if let Some(PlacedTensors { specs, assignment, .. }) = &placed {
         notes.extend_from_slice(assignment.notes());
         let followers = outputs.len() - specs.len();
         notes.extend((followers > 0).then(|| {
             format!("placed {followers} tensors of scales and the like with their codes")
         }));
     }
-    let contents = |(slot, output): (usize, &Output)| {
-        let Output { key, expr, degrees, .. } = output;
+    let contents = |(shard, output): (usize, &ConvertedTensor)| {
+        let ConvertedTensor { key, expr, degrees, .. } = output;
         let whole = Rect::whole(&expr.shape);
-        let held = match &dealt {
+        let shards = match &placed {
             _ if whole.is_empty() => Vec::new(),
-            Some(dealt) => dealt.held(output, slot)?,
-            None => vec![(whole, Holder { rank: 0, slot })],
+            Some(placed) => placed.shards(output, shard)?,
+            None => vec![(whole, ShardId { rank: 0, shard })],
         };
-        Ok(Contents {
+        Ok(SavedTensor {
             key: key.clone(),
             dtype: expr.dtype,
             shape: expr.shape.clone(),
             degrees: degrees.clone(),
             block: output.block(),
-            tiling: Tiling::new(held.into_iter(), &expr.shape)?,
+            tiling: Tiling::new(shards.into_iter(), &expr.shape)?,
         })
     };
     let contents = outputs.iter().enumerate().map(contents).collect::<Result<_>>()?;

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value as Json;
 
-use crate::checkpoint::catalog::{Catalog, Stored};
-use crate::checkpoint::expr::is_castable;
-use crate::shard::layout::{experts_in, is_expert_weight, layer_in, number};
+use crate::checkpoint::catalog::Catalog;
+use crate::checkpoint::dtypes::is_castable;
+use crate::checkpoint::stored::StoredTensor;
+use crate::shard::layout::{experts_in, is_expert_weight, layer_in};
+use crate::shard::names::number;
 use crate::shard::rect::Rect;
 use crate::shard::state_keys::{StateKey, state_keys};
 
@@ -38,7 +40,7 @@ const EXPERT_COUNTS: [&str; 5] = [
 const TEXT_PARTS: [&str; 4] = ["thinker_config", "llm_config", "language_config", "text_config"];
 
 /// For the path of each module that has experts: their number, and one of their keys.
-type Modules<'a> = BTreeMap<&'a str, (usize, &'a str)>;
+type ExpertModules<'a> = BTreeMap<&'a str, (usize, &'a str)>;
 
 /// The first disagreement, in words.
 pub(super) fn check(
@@ -73,7 +75,7 @@ pub(super) fn check(
     check_widths(&parameters, config)
 }
 
-fn check_routers(catalog: &Catalog, modules: &Modules<'_>) -> Result<(), String> {
+fn check_routers(catalog: &Catalog, modules: &ExpertModules<'_>) -> Result<(), String> {
     for (module, &(experts, key)) in modules {
         let tensor = |name: &str| catalog.tensors.get(&format!("{module}{name}"));
         if UNEVEN_ROUTERS.into_iter().any(|name| tensor(name).is_some()) {
@@ -83,7 +85,7 @@ fn check_routers(catalog: &Catalog, modules: &Modules<'_>) -> Result<(), String>
         let shared = tensor("shared_experts.down_proj").filter(|stack| stack.shape.len() == 3);
         let with_shared = experts + shared.map_or(0, |stack| stack.shape[0]);
         for router in ROUTERS.into_iter().filter_map(tensor) {
-            let Stored { key: name, shape, .. } = &**router;
+            let StoredTensor { key: name, shape, .. } = &**router;
             if !shape.contains(&experts) && !shape.contains(&with_shared) {
                 return Err(format!(
                     "{key:?} is among {experts} experts, but {name:?} is {shape:?}"
@@ -95,9 +97,9 @@ fn check_routers(catalog: &Catalog, modules: &Modules<'_>) -> Result<(), String>
 }
 
 /// A fine-tune may leave out layers or experts, so this counts only beside a gap in the files.
-fn check_numbering(parameters: &[&Stored]) -> Result<(), String> {
+fn check_numbering(parameters: &[&StoredTensor]) -> Result<(), String> {
     let layers = parameters.iter().filter_map(|tensor| layer_in(&tensor.key));
-    let experts = |tensor: &&Stored| experts_in(&tensor.key, &Rect::whole(&tensor.shape));
+    let experts = |tensor: &&StoredTensor| experts_in(&tensor.key, &Rect::whole(&tensor.shape));
     let experts = parameters.iter().filter_map(experts).filter(|range| range.len() == 1);
     for (what, numbers) in [
         ("layer", BTreeSet::from_iter(layers)),
@@ -114,12 +116,13 @@ fn check_numbering(parameters: &[&Stored]) -> Result<(), String> {
 fn check_state(catalog: &Catalog, states: &[Option<StateKey<'_>>]) -> Result<(), String> {
     let has_parameters = states.iter().flatten().any(|state| state.parameter.is_some());
     for (tensor, state) in catalog.tensors.values().zip(states) {
-        let (Some(state), Stored { key, shape, .. }) = (state, &**tensor) else { continue };
+        let Some(state) = state else { continue };
+        let StoredTensor { key, shape, .. } = &**tensor;
         match state.parameter.map(|key| &catalog.tensors[key]) {
             Some(own)
                 if own.shape != *shape
                     && own.shape.len() == shape.len()
-                    && !state.spelling.is_counter() =>
+                    && !state.affixes.is_counter() =>
             {
                 return Err(format!("{key:?} is {shape:?}, but its parameter is {:?}", own.shape));
             }
@@ -132,10 +135,10 @@ fn check_state(catalog: &Catalog, states: &[Option<StateKey<'_>>]) -> Result<(),
     Ok(())
 }
 
-fn count_experts<'a>(parameters: &[&'a Stored]) -> Result<Modules<'a>, String> {
+fn count_experts<'a>(parameters: &[&'a StoredTensor]) -> Result<ExpertModules<'a>, String> {
     // By the module, and by what follows an expert's number.
     let mut kinds = BTreeMap::<_, (BTreeSet<_>, _)>::new();
-    for Stored { key, shape, .. } in parameters {
+    for StoredTensor { key, shape, .. } in parameters {
         let Some(experts) = experts_in(key, &Rect::whole(shape)) else { continue };
         let is_stack = experts.len() > 1 || shape.len() > 2;
         let stem = [".weight", ".bias", ".scale"].iter().find_map(|leaf| key.strip_suffix(leaf));
@@ -161,12 +164,12 @@ fn count_experts<'a>(parameters: &[&'a Stored]) -> Result<Modules<'a>, String> {
 }
 
 /// Layers may differ in their numbers of experts, but then a router must confirm the smaller.
-fn check_layers(parameters: &[&Stored], modules: &Modules<'_>) -> Result<(), String> {
+fn check_layers(parameters: &[&StoredTensor], modules: &ExpertModules<'_>) -> Result<(), String> {
     let Some(&(most, other)) = modules.values().max() else { return Ok(()) };
     for (module, &(experts, key)) in modules.iter().filter(|(_, found)| found.0 < most) {
         let start = parameters.partition_point(|tensor| *tensor.key < **module);
         let mut within = parameters[start..].iter().take_while(|t| t.key.starts_with(module));
-        let confirms = |Stored { key, shape, .. }: &Stored| {
+        let confirms = |StoredTensor { key, shape, .. }: &StoredTensor| {
             shape.contains(&experts) && experts_in(key, &Rect::whole(shape)).is_none()
         };
         if !within.any(|tensor| confirms(tensor)) {
@@ -178,7 +181,7 @@ fn check_layers(parameters: &[&Stored], modules: &Modules<'_>) -> Result<(), Str
 
 /// Padding and extra layers are usual, so only too little counts.
 fn check_sizes(
-    parameters: &[&Stored],
+    parameters: &[&StoredTensor],
     setting: impl Fn(&str) -> Option<usize>,
 ) -> Result<(), String> {
     let layers = parameters.iter().filter_map(|tensor| layer_in(&tensor.key)).max();
@@ -187,7 +190,7 @@ fn check_sizes(
         return Err(format!("the last layer is {last}, but config.json has {wanted} layers"));
     }
     let Some(wanted) = setting("vocab_size") else { return Ok(()) };
-    for Stored { key, shape, .. } in parameters {
+    for StoredTensor { key, shape, .. } in parameters {
         let name = key.strip_prefix("model.").unwrap_or(key);
         let has_vocabulary = matches!(name, "embed_tokens.weight" | "lm_head.weight");
         if has_vocabulary && shape.iter().all(|&len| len < wanted) {
@@ -198,7 +201,7 @@ fn check_sizes(
 }
 
 /// What tensor parallelism and FSDP cut. Packed weights and a model's other towers are narrower.
-fn check_widths(parameters: &[&Stored], config: &Json) -> Result<(), String> {
+fn check_widths(parameters: &[&StoredTensor], config: &Json) -> Result<(), String> {
     let size = |value: &Json| usize::try_from(value.as_u64()?).ok().filter(|&size| size > 0);
     let Some(hidden) = size(&config["hidden_size"]) else { return Ok(()) };
     let inner = match &config["moe_intermediate_size"] {
@@ -209,7 +212,7 @@ fn check_widths(parameters: &[&Stored], config: &Json) -> Result<(), String> {
             .min(),
         value => size(value),
     };
-    for Stored { key, shape, dtype, .. } in parameters {
+    for StoredTensor { key, shape, dtype, .. } in parameters {
         let is_down = matches!(
             key.trim_end_matches(".weight").rsplit('.').next(),
             Some("down_proj" | "w2" | "output_linear")

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use crate::shard::names::number;
 use crate::shard::rect::Rect;
 
 /// What a layout needs to know of a parameter.
@@ -109,12 +110,6 @@ pub(super) fn weight_of_bias(key: &str) -> Option<String> {
     dotted.or_else(|| key.strip_suffix("_bias").map(str::to_owned))
 }
 
-/// A component of a key that is all digits.
-pub(crate) fn number(word: &str) -> Option<usize> {
-    let digits = word.bytes().all(|byte| byte.is_ascii_digit());
-    digits.then(|| word.parse::<u32>().ok()).flatten().map(|number| number as usize)
-}
-
 /// Whether a component of a key is followed by the number of a layer or an expert, if by a number.
 pub(crate) fn is_list(word: &str) -> bool {
     LAYERS.contains(&word) || EXPERTS.contains(&word)
@@ -213,12 +208,12 @@ fn gated_by_shapes<'a>(
 fn told_by_shapes<'a>(
     parameters: impl Iterator<Item = (&'a str, &'a [usize])>,
 ) -> HashMap<Leaf, bool> {
-    let (mut pairs, mut told) = (HashMap::new(), HashMap::new());
+    let mut pairs = HashMap::new();
+    let mut told = HashMap::new();
     for (key, shape) in parameters {
         let (path, name, leaf) = split(key);
-        let (module, &[.., rows, cols]) = (Module::named(name), shape) else {
-            continue;
-        };
+        let &[.., rows, cols] = shape else { continue };
+        let module = Module::named(name);
         if leaf == Leaf::Bias || !matches!(module, Module::GateUp | Module::Down) {
             continue;
         }
@@ -265,8 +260,10 @@ impl Conventions {
     }
 
     pub fn traits<'a>(&self, key: &'a str, shape: &[usize]) -> Traits<'a> {
-        let (mut layer, mut experts) = (None, Experts::None);
-        let (mut before, mut start) = ("", 0);
+        let mut layer = None;
+        let mut experts = Experts::None;
+        let mut before = "";
+        let mut start = 0;
         let (path, name, leaf) = split(key);
         let spare_axes = shape.len().saturating_sub(if leaf == Leaf::Bias { 1 } else { 2 });
         // Megatron leaves the layer's number out of the key, and stacks the layers on the first axis.
@@ -287,7 +284,8 @@ impl Conventions {
                 None => stacks_layers |= LAYERS.contains(&before),
                 _ => {}
             }
-            (before, start) = (word, start + word.len() + 1);
+            before = word;
+            start = start + word.len() + 1;
         }
         match (self.joined.get(path), shape) {
             (Some(&count), [rows, _]) if count > 0 && rows.is_multiple_of(count) => {

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::degrees::with_degrees;
-use super::tensors::count_with_example;
 use crate::checkpoint::Rules;
-use crate::checkpoint::aoa::{Applied, Source};
-use crate::shard::layout::number;
-use crate::shard::names::{MASTER, is_generated};
+use crate::checkpoint::aoa::{Applied, SourceTensor};
+use crate::checkpoint::error::count_with_example;
+use crate::shard::names::{MASTER, is_generated, number};
 use crate::shard::state_keys::{StateKey, is_optimizers, state_keys};
 
 /// Leaves out the optimizer's tensors, but for those that `rules` name. A master whose weight is
 /// not stored is the only copy of that weight, and takes its place.
 pub(super) fn keep_weights(
-    tensors: &mut BTreeMap<String, Source>,
+    tensors: &mut BTreeMap<String, SourceTensor>,
     rules: Option<&Rules>,
     notes: &mut Vec<String>,
 ) {
@@ -35,11 +34,11 @@ pub(super) fn keep_weights(
         let weight = match *state {
             None if is_optimizers(key) && !is_named(key) => None,
             None => continue,
-            Some(StateKey { parameter: None, name, spelling }) if spelling.is_master() => {
+            Some(StateKey { parameter: None, name, affixes }) if affixes.is_master() => {
                 let is_anonymous =
                     number(name).is_some() || name.strip_suffix(MASTER).is_some_and(is_generated);
                 let is_certain = entries[name] > 1
-                    || spelling.suffix != MASTER
+                    || affixes.suffix != MASTER
                     || ["weight", "bias"].iter().any(|end| name.ends_with(end));
                 match (is_anonymous, is_certain) {
                     (true, _) if shapes.contains(&tensors[key].expr.shape) => None,
@@ -62,7 +61,7 @@ pub(super) fn keep_weights(
 }
 
 /// What rules have made, ready for the next step.
-pub(super) fn results(applied: Applied, notes: &mut Vec<String>) -> BTreeMap<String, Source> {
+pub(super) fn results(applied: Applied, notes: &mut Vec<String>) -> BTreeMap<String, SourceTensor> {
     let (tensors, mixed) = with_degrees(applied.values);
     notes.extend(applied.warnings);
     notes.extend(count_with_example(mixed.iter()).map(|keys| {

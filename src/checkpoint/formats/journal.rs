@@ -19,7 +19,7 @@ pub(crate) const JOURNAL: &str = "fused-moe.switch.json";
 const MAX_JOURNAL_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Switch {
+pub(crate) struct RenameJournal {
     /// The new checkpoint's index.
     pub index: String,
     /// In order.
@@ -52,20 +52,20 @@ impl Move {
     }
 }
 
-impl Switch {
+impl RenameJournal {
     /// The folder's journal, if it has one.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(JOURNAL);
         if !path.exists() {
             return Ok(None);
         }
-        let switch: Self = files::read_json(&path, MAX_JOURNAL_BYTES)?;
+        let journal: Self = files::read_json(&path, MAX_JOURNAL_BYTES)?;
         let is_inside =
             |step: &Move| files::is_plain_path(&step.name) && files::is_plain_name(&step.spare);
-        if !switch.moves.iter().all(is_inside) {
+        if !journal.moves.iter().all(is_inside) {
             return Err(damaged(&path, "it names a file that is not in its folder"));
         }
-        Ok(Some(switch))
+        Ok(Some(journal))
     }
 
     /// The moves that have been made, and those that have not.
@@ -82,14 +82,14 @@ impl Switch {
 /// is, or that there is none.
 pub(crate) fn misplaced(index: &Path) -> Result<BTreeMap<String, Option<PathBuf>>> {
     let folder = index.parent().unwrap_or(index);
-    let Some(switch) = Switch::read(folder)? else { return Ok(BTreeMap::new()) };
-    let (made, pending) = switch.split(folder)?;
-    let has_index = made.iter().any(|step| step.is_new && step.name == switch.index);
-    let reads_new = has_index && index.ends_with(&switch.index);
+    let Some(journal) = RenameJournal::read(folder)? else { return Ok(BTreeMap::new()) };
+    let (made, pending) = journal.split(folder)?;
+    let has_index = made.iter().any(|step| step.is_new && step.name == journal.index);
+    let reads_new = has_index && index.ends_with(&journal.index);
     let place = |step: &Move| {
         (step.name.clone(), (step.is_new == reads_new).then(|| folder.join(&step.spare)))
     };
-    // As if the switch were finished, or undone. The last word on a name holds.
+    // As if the renames were finished, or undone. The last word on a name holds.
     Ok(match reads_new {
         true => pending.iter().map(place).collect(),
         false => made.iter().rev().map(place).collect(),

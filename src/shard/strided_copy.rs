@@ -1,4 +1,4 @@
-//! The unit of every plan: nested loops that pair places in a source with places in a buffer.
+//! The unit of every plan: a strided copy, as nested loops that pair places in a source with places in a buffer.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -8,8 +8,8 @@ use smallvec::{SmallVec, smallvec};
 use super::rect::{Dims, Rect, gcd, locate, row_major};
 use crate::Result;
 
-/// Takes the parts of a walk. There may be one for each element, so an error ends the cutting.
-pub(crate) type Emit<'a> = &'a mut dyn FnMut(Walk) -> Result<()>;
+/// Takes the parts of a copy. There may be one for each element, so an error ends the cutting.
+pub(crate) type Emit<'a> = &'a mut dyn FnMut(StridedCopy) -> Result<()>;
 
 /// One of the nested loops. It has at least two rounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +28,13 @@ pub(crate) struct Loop {
 /// It starts as a box of a tensor, and stays a few loops through any slice, permutation or reshape.
 /// [`flatten`](Self::flatten) ends with a source of one axis, the bytes of a file or a buffer.
 #[derive(Clone, Debug)]
-pub(crate) struct Walk {
+pub(crate) struct StridedCopy {
     pub from: Dims,
     pub to: usize,
     pub loops: SmallVec<[Loop; 2]>,
 }
 
-impl Walk {
+impl StridedCopy {
     /// A box that is not empty, bound for an array with these strides whose corner is at `to`.
     pub fn over(rect: &Rect, to: usize, strides: &[usize]) -> Self {
         let along = |axis: usize| Loop { len: rect.shape[axis], axis, from: 1, to: strides[axis] };
@@ -55,13 +55,14 @@ impl Walk {
     }
 
     /// The smallest box of the source around the elements.
-    pub fn hull(&self) -> Rect {
+    pub fn bounds(&self) -> Rect {
         (0..self.from.len()).map(|axis| self.extent(axis)).collect()
     }
 
     /// Only these rounds of one loop.
     pub fn rounds(&self, of: usize, rounds: Range<usize>) -> Self {
-        let (mut part, one) = (self.clone(), self.loops[of]);
+        let mut part = self.clone();
+        let one = self.loops[of];
         part.from[one.axis] += rounds.start * one.from;
         part.to += rounds.start * one.to;
         part.loops[of].len = rounds.len();
@@ -107,7 +108,8 @@ impl Walk {
     /// Emits the elements that lie within a box.
     pub fn clip_to(&self, rect: &Rect, emit: Emit<'_>) -> Result<()> {
         let is_cut = |&axis: &usize| {
-            let (extent, range) = (self.extent(axis), rect.range(axis));
+            let extent = self.extent(axis);
+            let range = rect.range(axis);
             extent.start < range.start || range.end < extent.end
         };
         match (0..rect.axes()).find(is_cut) {
@@ -129,7 +131,8 @@ impl Walk {
         self.from.iter_mut().zip(corner).for_each(|(place, corner)| *place -= corner);
         self.from = smallvec![start + locate(&self.from, strides)];
         for one in &mut self.loops {
-            (one.axis, one.from) = (0, one.from * strides[one.axis]);
+            one.from *= strides[one.axis];
+            one.axis = 0;
         }
         self
     }
@@ -162,7 +165,8 @@ impl Walk {
         self.from[low] %= base;
         for one in &mut self.loops {
             if one.axis == low && one.from.is_multiple_of(base) {
-                (one.axis, one.from) = (low - 1, one.from / base);
+                one.axis = low - 1;
+                one.from /= base;
             }
         }
         let end = self.extent(low).end;
@@ -222,7 +226,7 @@ impl Walk {
 }
 
 /// Takes every part.
-pub(crate) fn into(parts: &mut Vec<Walk>) -> impl FnMut(Walk) -> Result<()> {
+pub(crate) fn into(parts: &mut Vec<StridedCopy>) -> impl FnMut(StridedCopy) -> Result<()> {
     |part| {
         parts.push(part);
         Ok(())
@@ -234,11 +238,11 @@ mod tests {
     use super::*;
 
     /// Each element's row-major position in a source of this shape, and its place in the buffer.
-    fn pairs(walk: &Walk, shape: &[usize], out: &mut Vec<(usize, usize)>) {
-        assert!(walk.hull().is_inside(shape), "{walk:?} leaves {shape:?}");
-        match walk.loops.first() {
-            Some(one) => (0..one.len).for_each(|i| pairs(&walk.rounds(0, i..i + 1), shape, out)),
-            None => out.push((locate(&walk.from, &row_major(shape, 1)), walk.to)),
+    fn pairs(copy: &StridedCopy, shape: &[usize], out: &mut Vec<(usize, usize)>) {
+        assert!(copy.bounds().is_inside(shape), "{copy:?} leaves {shape:?}");
+        match copy.loops.first() {
+            Some(one) => (0..one.len).for_each(|i| pairs(&copy.rounds(0, i..i + 1), shape, out)),
+            None => out.push((locate(&copy.from, &row_major(shape, 1)), copy.to)),
         }
     }
 
@@ -269,21 +273,23 @@ mod tests {
             let len = rng.choice([1, 7, 24, 60, 210, 360]).unwrap();
             let mut shape = factors(&mut rng, len);
             let rect = any_box(&mut rng, &shape);
-            let mut walks = vec![Walk::over(&rect, 5, &row_major(&rect.shape, 2))];
+            let mut copies = vec![StridedCopy::over(&rect, 5, &row_major(&rect.shape, 2))];
             let mut expected = Vec::new();
-            pairs(&walks[0], &shape, &mut expected);
+            pairs(&copies[0], &shape, &mut expected);
             for _ in 0..2 {
                 let new_shape = factors(&mut rng, len);
-                for walk in std::mem::take(&mut walks) {
-                    walk.reshape(&shape, &new_shape, &mut into(&mut walks)).unwrap();
+                for copy in std::mem::take(&mut copies) {
+                    copy.reshape(&shape, &new_shape, &mut into(&mut copies)).unwrap();
                 }
                 shape = new_shape;
             }
-            let (kept, mut inside, mut found) = (any_box(&mut rng, &shape), Vec::new(), Vec::new());
-            pairs(&Walk::over(&kept, 0, &vec![0; shape.len()]), &shape, &mut inside);
+            let kept = any_box(&mut rng, &shape);
+            let mut inside = Vec::new();
+            let mut found = Vec::new();
+            pairs(&StridedCopy::over(&kept, 0, &vec![0; shape.len()]), &shape, &mut inside);
             expected.retain(|pair| inside.contains(&(pair.0, 0)));
             let mut parts = Vec::new();
-            walks.iter().for_each(|walk| walk.clip_to(&kept, &mut into(&mut parts)).unwrap());
+            copies.iter().for_each(|copy| copy.clip_to(&kept, &mut into(&mut parts)).unwrap());
             parts.into_iter().for_each(|part| pairs(&part.simplified(), &shape, &mut found));
             found.sort_unstable();
             assert_eq!(found, expected);
@@ -292,9 +298,10 @@ mod tests {
 
     #[test]
     fn every_other_column_stays_one_walk() {
-        let (even, mut walks) = (Rect::new(&[0, 0, 0], &[2880, 2880, 1]), Vec::new());
-        let walk = Walk::over(&even, 0, &[5760, 2, 2]);
-        walk.reshape(&[2880, 2880, 2], &[2880, 5760], &mut into(&mut walks)).unwrap();
-        assert_eq!(walks.len(), 1);
+        let even = Rect::new(&[0, 0, 0], &[2880, 2880, 1]);
+        let mut copies = Vec::new();
+        let copy = StridedCopy::over(&even, 0, &[5760, 2, 2]);
+        copy.reshape(&[2880, 2880, 2], &[2880, 5760], &mut into(&mut copies)).unwrap();
+        assert_eq!(copies.len(), 1);
     }
 }

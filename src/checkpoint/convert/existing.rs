@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::ConvertOptions;
-use super::tensors::count_with_example;
-use crate::checkpoint::error::OnPath;
+use super::options::ConvertOptions;
+use crate::checkpoint::error::{OnPath, count_with_example};
 use crate::checkpoint::formats::foreign_files;
+use crate::checkpoint::formats::journal::JOURNAL;
 use crate::checkpoint::formats::native::{MANIFEST, SaveId};
-use crate::checkpoint::formats::switch::JOURNAL;
 use crate::checkpoint::save::draft::Draft;
 use crate::checkpoint::save::lock::LOCK;
 use crate::checkpoint::{Checkpoint, Series, files};
@@ -16,8 +15,8 @@ use crate::error::ensure;
 use crate::{Error, ErrorKind, Result};
 
 /// A destination as it was found.
-#[derive(Default)]
-pub(super) struct Older {
+pub(super) struct ExistingFiles {
+    pub folder: PathBuf,
     pub listing: Vec<String>,
     /// The files of the checkpoint there, its index first, but for those with a save's id.
     pub replaced: Vec<String>,
@@ -38,7 +37,7 @@ fn places(path: &Path) -> impl Iterator<Item = PathBuf> {
     links.chain(path.canonicalize().ok())
 }
 
-impl Older {
+impl ExistingFiles {
     pub fn find<'a>(
         folder: &Path,
         inputs: impl Iterator<Item = &'a Checkpoint>,
@@ -52,7 +51,8 @@ impl Older {
                 !to_make.any(|folder| folder.ends_with("..")),
                 "{folder:?} has `..` after a folder that does not exist"
             );
-            return Ok(Self::default());
+            let folder = folder.to_owned();
+            return Ok(Self { folder, listing: Vec::new(), replaced: Vec::new(), written: None });
         }
         let real = folder.canonicalize().on("open", folder)?;
         for path in inputs.flat_map(|input| [input.path()].into_iter().chain(input.files())) {
@@ -81,11 +81,12 @@ impl Older {
             listing.iter().filter(|name| *name == MANIFEST).cloned().collect();
         replaced.extend(foreign_files(folder, &listing)?);
         let written = replaced.first().and_then(|index| files::modified(&folder.join(index)));
-        Ok(Self { listing, replaced, written })
+        Ok(Self { folder: folder.to_owned(), listing, replaced, written })
     }
 
     /// Locks the folder. Planning may have taken minutes, in which another job could save there.
-    pub fn begin(&self, folder: &Path, id: SaveId) -> Result<Draft> {
+    pub fn begin(&self, id: SaveId) -> Result<Draft> {
+        let folder = &self.folder;
         let draft = Draft::begin(folder, id)?;
         let now = Self::of(folder, files::list(folder)?)?;
         if (&now.replaced, now.written) != (&self.replaced, self.written) {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::Layout;
-use super::assignment::Place;
-use super::family::Role;
-use super::usual::Experts;
+use super::assignment::ParamPlacement;
+use super::conventions::Experts;
+use super::params::TensorRole;
+use super::settings::Layout;
 use crate::shard::Sharding;
 
-pub(super) struct Tally<'a> {
+pub(super) struct Summary<'a> {
     layout: &'a Layout,
     transposed: bool,
     pub layers: usize,
@@ -27,26 +27,24 @@ fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-impl<'a> Tally<'a> {
+impl<'a> Summary<'a> {
     pub fn new(layout: &'a Layout, transposed: bool) -> Self {
-        let experts = BTreeSet::new();
-        let [layers, per_expert, stacked, cut, whole, state, scales, uncut_scales] = [0; 8];
         Self {
             layout,
             transposed,
-            layers,
-            experts,
-            per_expert,
-            stacked,
-            cut,
-            whole,
-            state,
-            scales,
-            uncut_scales,
+            layers: 0,
+            experts: BTreeSet::new(),
+            per_expert: 0,
+            stacked: 0,
+            cut: 0,
+            whole: 0,
+            state: 0,
+            scales: 0,
+            uncut_scales: 0,
         }
     }
 
-    pub fn parameter(&mut self, kind: Experts, experts: usize, place: &Place) {
+    pub fn parameter(&mut self, kind: Experts, experts: usize, place: &ParamPlacement) {
         let is_expert = !matches!(kind, Experts::None);
         if is_expert {
             self.experts.insert(experts);
@@ -59,10 +57,10 @@ impl<'a> Tally<'a> {
     }
 
     /// `lags` says that the tensor stays whole although its parameter is cut.
-    pub fn tensor(&mut self, role: Role, lags: bool) {
-        self.state += usize::from(matches!(role, Role::State | Role::Counter));
-        self.scales += usize::from(role == Role::Scales);
-        self.uncut_scales += usize::from(role == Role::Scales && lags);
+    pub fn tensor(&mut self, role: TensorRole, lags: bool) {
+        self.state += usize::from(matches!(role, TensorRole::State | TensorRole::Counter));
+        self.scales += usize::from(role == TensorRole::Scales);
+        self.uncut_scales += usize::from(role == TensorRole::Scales && lags);
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -109,7 +107,8 @@ impl<'a> Tally<'a> {
         let kinds =
             kinds.iter().filter(|kind| kind.0 > 0).map(|&(number, noun)| count(number, noun));
         let from = if least < most { format!("{least} to ") } else { String::new() };
-        let (kinds, experts) = (Vec::from_iter(kinds).join(" and "), count(most, "expert"));
+        let kinds = Vec::from_iter(kinds).join(" and ");
+        let experts = count(most, "expert");
         let found = format!("found {kinds} of {from}{experts}");
         if ep == 1 {
             return format!("{found}, and kept the experts together");

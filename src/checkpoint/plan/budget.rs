@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::Result;
-use crate::checkpoint::catalog::Stored;
+use crate::checkpoint::stored::StoredTensor;
 use crate::error::ensure;
 
 /// How often a plan may cut a copy in two: this often, and this often for each stored piece.
@@ -13,7 +13,7 @@ const CAUSE: &str =
     "which is the limit: look for rules that repeat a tensor, or reshape a transposed one";
 
 #[derive(Debug, Default)]
-pub(super) struct Meter {
+pub(super) struct PlanBudget {
     cuts: usize,
     steps: usize,
     /// The addresses of the tensors that are read, and the number of their pieces.
@@ -21,13 +21,13 @@ pub(super) struct Meter {
     stored: usize,
 }
 
-impl Meter {
+impl PlanBudget {
     fn most_cuts(&self) -> usize {
         CUTS[0] + CUTS[1] * self.stored
     }
 
     /// Makes room for a tensor's own pieces, so that a checkpoint of any size can be read.
-    pub fn allow(&mut self, tensor: &Stored) {
+    pub fn allow(&mut self, tensor: &StoredTensor) {
         if self.tensors.insert(std::ptr::from_ref(tensor).addr()) {
             self.stored += tensor.chunks.items().len();
         }

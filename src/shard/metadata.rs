@@ -1,4 +1,4 @@
-//! Who holds what: the ranks' descriptions of their entries, merged by key and checked.
+//! Who holds what: the ranks' metadata of their shards, merged by key and checked.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, btree_map};
@@ -7,45 +7,48 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::Reduction;
-use super::entry::{Entry, Held};
-use super::index::{Disjoint, Index, disjoint};
+use super::entry::{Entry, LocalShard};
 use super::rect::{Dims, Rect};
-use super::share::Term;
+use super::rect_tree::{Disjoint, RectTree, disjoint};
+use super::share::Partial;
 use crate::error::mismatch;
 use crate::{DType, Result};
 
 /// On each axis, where a share's one range starts. None if it has more, or is empty.
 type Starts = SmallVec<[Option<usize>; 2]>;
 
-/// An entry without its data.
+/// What the other ranks need to know of an entry's shards.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Description {
+pub(crate) struct ShardMetadata {
     key: String,
     dtype: DType,
     shape: Dims,
     block: Option<[usize; 2]>,
-    term: Option<Term>,
+    partial: Option<Partial>,
     boxes: SmallVec<[Rect; 1]>,
     starts: Starts,
 }
 
-/// Describes entries, and lists their boxes in the order that a [`Holder`] counts them.
-pub(crate) fn describe(entries: &[Cow<'_, Entry>]) -> (Vec<Description>, Vec<Held>) {
+/// Describes entries, and lists their boxes in the order that a [`ShardId`] counts them.
+pub(crate) fn local_shard_metadata(
+    entries: &[Cow<'_, Entry>],
+) -> (Vec<ShardMetadata>, Vec<LocalShard>) {
     let mut all = Vec::with_capacity(entries.len());
     let describe = |entry: &Cow<'_, Entry>| {
-        let (share, held) = (&entry.share, entry.held());
-        let boxes = held.iter().map(|held| held.rect.clone()).collect();
-        all.extend(held);
+        let share = &entry.share;
+        let shards = entry.shards();
+        let boxes = shards.iter().map(|shard| shard.rect.clone()).collect();
+        all.extend(shards);
         let start = |axis| match share.ranges(axis) {
             [only] => Some(only.start),
             _ => None,
         };
-        Description {
+        ShardMetadata {
             key: entry.key.clone(),
             dtype: entry.dtype(),
             shape: Dims::from_slice(share.global_shape()),
             block: entry.block(),
-            term: share.term,
+            partial: share.term,
             boxes,
             starts: (0..share.shape().len()).map(start).collect(),
         }
@@ -53,45 +56,57 @@ pub(crate) fn describe(entries: &[Cow<'_, Entry>]) -> (Vec<Description>, Vec<Hel
     (entries.iter().map(describe).collect(), all)
 }
 
-/// A rank, and the number of a box among all that it holds.
+/// A rank, and the number of a shard among all that it holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Holder {
+pub(crate) struct ShardId {
     pub rank: usize,
-    pub slot: usize,
+    pub shard: usize,
 }
 
 /// A box, and those who hold exactly it, in order.
-pub(crate) type Replicas = (Rect, SmallVec<[Holder; 1]>);
+pub(crate) type ReplicatedShard = (Rect, SmallVec<[ShardId; 1]>);
 
 /// What all ranks together hold of one key.
 #[derive(Debug)]
-pub(crate) struct Tensor {
+pub(crate) struct GlobalTensor {
     pub dtype: DType,
     pub shape: Dims,
     pub block: Option<[usize; 2]>,
-    /// How its terms are reduced, and their number.
-    pub partial: Option<(Reduction, usize)>,
+    /// How its partials are reduced, and their number.
+    pub reduced_by: Option<(Reduction, usize)>,
     first_rank: usize,
-    boxes: SmallVec<[(usize, Rect, Holder); 1]>,
+    boxes: SmallVec<[(usize, Rect, ShardId); 1]>,
     /// Each rank with the starts of each of its shares.
     starts: SmallVec<[(usize, Starts); 1]>,
 }
 
-/// Merges the descriptions of all ranks, which must agree on what each tensor is.
-pub(crate) fn census(ranks: Vec<Vec<Description>>) -> Result<BTreeMap<String, Tensor>> {
+/// Every rank calls this. Rank 0 gets what all ranks hold of each key, and the others nothing.
+/// The inner error is a disagreement that only rank 0 knows of.
+#[cfg(feature = "checkpoint")]
+pub(crate) fn gather_shard_metadata(
+    comm: &mut dyn crate::comm::Communicator,
+    own: Vec<ShardMetadata>,
+) -> Result<Result<BTreeMap<String, GlobalTensor>>> {
+    Ok(merge_shard_metadata(crate::comm::messages::gather(comm, Ok(own))?.unwrap_or_default()))
+}
+
+/// Merges the metadata of all ranks, which must agree on what each tensor is.
+pub(crate) fn merge_shard_metadata(
+    ranks: Vec<Vec<ShardMetadata>>,
+) -> Result<BTreeMap<String, GlobalTensor>> {
     let mut tensors = BTreeMap::new();
-    for (rank, descriptions) in ranks.into_iter().enumerate() {
-        let mut slots = 0..;
-        for Description { key, dtype, shape, block, term, boxes, starts } in descriptions {
-            let partial = term.map(|term| (term.reduction, term.count));
-            let (all, first_rank) = (SmallVec::new(), rank);
-            let new = Tensor {
+    for (rank, metadata) in ranks.into_iter().enumerate() {
+        let mut shards = 0..;
+        for ShardMetadata { key, dtype, shape, block, partial, boxes, starts } in metadata {
+            let reduced_by = partial.map(|partial| (partial.reduction, partial.count));
+
+            let new = GlobalTensor {
                 dtype,
                 shape,
                 block,
-                partial,
-                first_rank,
-                boxes: all,
+                reduced_by,
+                first_rank: rank,
+                boxes: SmallVec::new(),
                 starts: SmallVec::new(),
             };
             let tensor = match tensors.entry(key) {
@@ -106,27 +121,28 @@ pub(crate) fn census(ranks: Vec<Vec<Description>>) -> Result<BTreeMap<String, Te
             if !boxes.is_empty() {
                 tensor.starts.push((rank, starts));
             }
-            let term = term.map_or(0, |term| term.index);
-            let held = boxes.into_iter().zip(&mut slots);
-            tensor.boxes.extend(held.map(|(rect, slot)| (term, rect, Holder { rank, slot })));
+            let partial = partial.map_or(0, |partial| partial.index);
+            let held = boxes.into_iter().zip(&mut shards);
+            tensor.boxes.extend(held.map(|(rect, shard)| (partial, rect, ShardId { rank, shard })));
         }
     }
     Ok(tensors)
 }
 
-impl std::fmt::Display for Tensor {
+impl std::fmt::Display for GlobalTensor {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "rank {} has {} {:?}", self.first_rank, self.dtype, self.shape)?;
         if let Some([rows, cols]) = self.block {
             write!(f, " in {rows}x{cols} blocks")?;
         }
-        self.partial.map_or(Ok(()), |(how, count)| write!(f, " as the {how:?} of {count} terms"))
+        self.reduced_by
+            .map_or(Ok(()), |(how, count)| write!(f, " as the {how:?} of {count} partials"))
     }
 }
 
-impl Tensor {
+impl GlobalTensor {
     fn kind(&self) -> impl PartialEq {
-        (self.dtype, &self.shape, self.block, self.partial)
+        (self.dtype, &self.shape, self.block, self.reduced_by)
     }
 
     /// On each axis, the number of distinct offsets of the shares.
@@ -146,17 +162,18 @@ impl Tensor {
         (0..self.shape.len()).map(degree).collect()
     }
 
-    /// What is held of each term, in order. A tensor that is not partial has one.
-    pub fn take_terms(&mut self, key: &str) -> Result<Vec<Tiling>> {
+    /// What is held of each partial, in order. A tensor that is not partial has one.
+    pub fn take_partials(&mut self, key: &str) -> Result<Vec<Tiling>> {
         let mut boxes = std::mem::take(&mut self.boxes);
         boxes.sort_unstable();
         let mut boxes = boxes.into_iter().peekable();
-        let count = self.partial.filter(|_| !self.shape.contains(&0)).map_or(1, |(_, count)| count);
-        let tiling = |term: usize| {
-            let held = std::iter::from_fn(|| boxes.next_if(|next| next.0 == term));
-            let tiling = Tiling::new(held.map(|(_, rect, holder)| (rect, holder)), &self.shape);
-            tiling.map_err(|error| match self.partial {
-                Some(_) => mismatch(format!("{key:?}: in term {term}, {error}")),
+        let count =
+            self.reduced_by.filter(|_| !self.shape.contains(&0)).map_or(1, |(_, count)| count);
+        let tiling = |partial: usize| {
+            let held = std::iter::from_fn(|| boxes.next_if(|next| next.0 == partial));
+            let tiling = Tiling::new(held.map(|(_, rect, shard_id)| (rect, shard_id)), &self.shape);
+            tiling.map_err(|error| match self.reduced_by {
+                Some(_) => mismatch(format!("{key:?}: in term {partial}, {error}")),
                 None => mismatch(format!("{key:?}: {error}")),
             })
         };
@@ -175,28 +192,28 @@ pub(crate) fn count_distinct(mut numbers: Dims) -> usize {
 #[derive(Debug)]
 pub(crate) struct Tiling {
     /// Distinct, but they may overlap.
-    pub boxes: Vec<Replicas>,
+    pub boxes: Vec<ReplicatedShard>,
     /// Each element once, with the number of a box that has it.
-    pub cells: Index<usize>,
-    /// The pairs of boxes that meet.
+    pub cells: RectTree<usize>,
+    /// The pairs of boxes that intersect.
     #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
     pub overlaps: Vec<[usize; 2]>,
 }
 
 impl Tiling {
     /// Equal boxes follow one another in `held`.
-    pub fn new(held: impl Iterator<Item = (Rect, Holder)>, shape: &[usize]) -> Result<Self> {
+    pub fn new(held: impl Iterator<Item = (Rect, ShardId)>, shape: &[usize]) -> Result<Self> {
         // Most tensors of a large model are one box.
-        let mut boxes: Vec<Replicas> = Vec::with_capacity(1);
-        for (rect, holder) in held {
+        let mut boxes: Vec<ReplicatedShard> = Vec::with_capacity(1);
+        for (rect, shard_id) in held {
             match boxes.last_mut() {
-                Some((last, holders)) if *last == rect => holders.push(holder),
-                _ => boxes.push((rect, SmallVec::from_buf([holder]))),
+                Some((last, replicas)) if *last == rect => replicas.push(shard_id),
+                _ => boxes.push((rect, SmallVec::from_buf([shard_id]))),
             }
         }
         let Disjoint { cells, overlaps, .. } =
             disjoint(&boxes.iter().map(|(rect, _)| rect).collect::<Vec<_>>())?;
-        let cells = Index::new(cells);
+        let cells = RectTree::new(cells);
         match cells.gap(&Rect::whole(shape)) {
             Some(gap) => Err(mismatch(format!("no rank holds {gap} of {shape:?}"))),
             None => Ok(Self { boxes, cells, overlaps }),
