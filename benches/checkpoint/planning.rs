@@ -172,7 +172,7 @@ fn plan(layers: usize, experts: usize, from: [usize; 4], to: [usize; 4]) -> Resu
             )?)
         })?;
         slowest = [slowest[0].max(seconds), slowest[1].max(peak)];
-        total = total + seconds;
+        total += seconds;
     }
     report(
         &format!("the slowest rank's plan of its load (all: {total:.1} s)"),

@@ -3,8 +3,8 @@
 //! Each rank describes what it holds in a [`StateDict`](crate::shard::StateDict). [`save`] and
 //! [`save_async`] write it atomically, with checksums, and a [`Series`] keeps the steps of a run.
 //! [`Checkpoint::open`] reads that format and those of Hugging Face, Paddle and PyTorch, and
-//! [`Checkpoint::load`] fills a state dict from any of them. [`Rules`] transform tensors on the way,
-//! and [`convert`] writes a checkpoint again with no ranks at all.
+//! [`Checkpoint::load`] fills a state dict from any of them. [`Rules`] transform tensors on the
+//! way, and [`convert`] writes a checkpoint again with no ranks at all.
 //!
 //! ```
 //! use fused_moe::checkpoint::{Checkpoint, LoadOptions, SaveOptions, save};

@@ -19,7 +19,8 @@ impl ExpertMap {
     /// The most ranks. Tokens are sorted by rank with the kernels that sort them by expert.
     const MAX_RANKS: usize = MAX_EXPERTS;
 
-    /// Expert e lives on rank `table[e]`. There are at most [`MAX_EXPERTS`] experts, and as many ranks.
+    /// Expert e lives on rank `table[e]`. There are at most [`MAX_EXPERTS`] experts, and as many
+    /// ranks.
     pub fn new(table: impl Into<Vec<usize>>, ranks: usize) -> Result<Self> {
         let rank_of = table.into();
         Self::check_sizes(rank_of.len(), ranks)?;

@@ -121,9 +121,9 @@ impl Mesh {
     /// What a rank holds of a tensor. That may be empty; a rank outside the mesh gets `None`.
     ///
     /// There is a placement for each axis of the mesh, and those left off the end are `Replicate`.
-    /// Each cuts what the ones before it have left: 23 by 2 by 2 is 6, 6, 6 and 5. Partials are numbered
-    /// in row-major order over the partial axes, which must have one reduction. All ranks get the
-    /// same error, if any.
+    /// Each cuts what the ones before it have left: 23 by 2 by 2 is 6, 6, 6 and 5. Partials are
+    /// numbered in row-major order over the partial axes, which must have one reduction. All ranks
+    /// get the same error, if any.
     #[doc(alias("distribute_tensor", "shard_tensor"))]
     pub fn share(
         &self,

@@ -16,7 +16,8 @@ const BATCH_BYTES: usize = 128 << 20;
 /// Partials on the device start at multiples of this many bytes, for the fast kernel.
 const ALIGNMENT: usize = 16;
 
-/// One box to be reduced, and where its partials go in the batch's buffer on the device or the host.
+/// One box to be reduced, and where its partials go in the batch's buffer on the device or the
+/// host.
 #[derive(Debug)]
 struct ReduceOp {
     key: String,
@@ -82,7 +83,7 @@ impl ReduceBatch {
         let mut bytes = [0; 2];
         let mut requests = Vec::new();
         let mut shards = 0..;
-        for ReadRequest { key, source, part: target } in reads {
+        for ReadRequest { key, source, target } in reads {
             let dtype = source.dtype;
             let partials = source.partials.len();
             for (partial, shard) in (0..partials).zip(&mut shards) {
@@ -151,15 +152,15 @@ fn batches(reads: Vec<ReadRequest<'_>>) -> Vec<Vec<ReadRequest<'_>>> {
     let mut room = 0;
     for read in reads {
         let element_bytes = read.source.partials.len() * read.source.dtype.size();
-        for rect in read.part.rect.slabs(BATCH_BYTES / element_bytes) {
+        for rect in read.target.rect.slabs(BATCH_BYTES / element_bytes) {
             let bytes = rect.len() * element_bytes;
             if room < bytes {
                 batches.push(Vec::new());
                 room = BATCH_BYTES;
             }
             room = room.saturating_sub(bytes);
-            let part = ShardSlice { shard: read.part.shard, rect };
-            batches.last_mut().expect("one was just added").push(ReadRequest { part, ..read });
+            let target = ShardSlice { shard: read.target.shard, rect };
+            batches.last_mut().expect("one was just added").push(ReadRequest { target, ..read });
         }
     }
     batches

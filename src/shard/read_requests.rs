@@ -24,7 +24,7 @@ pub(super) struct ReadSource {
 pub(super) struct ReadRequest<'a> {
     pub key: &'a str,
     pub source: &'a ReadSource,
-    pub part: ShardSlice,
+    pub target: ShardSlice,
 }
 
 /// Those of the tensors that `to` wants.
@@ -36,9 +36,7 @@ pub(super) fn sources(
     for (key, mut tensor) in to.iter().filter_map(|entry| tensors.remove_entry(&entry.key)) {
         let partials = tensor.take_partials(&key)?;
         let reduction = tensor.reduced_by.map(|(how, _)| how);
-        let dtype = tensor.dtype;
-        let shape = tensor.shape;
-        let block = tensor.block;
+        let GlobalTensor { dtype, shape, block, .. } = tensor;
         sources.insert(key, ReadSource { dtype, shape, block, reduction, partials });
     }
     Ok(sources)
@@ -67,7 +65,11 @@ pub(super) fn read_requests<'a>(
             )));
         }
         for LocalShard { rect, .. } in entry.shards() {
-            reads.push(ReadRequest { key, source, part: ShardSlice { shard: reads.len(), rect } });
+            reads.push(ReadRequest {
+                key,
+                source,
+                target: ShardSlice { shard: reads.len(), rect },
+            });
         }
     }
     Ok(reads)
@@ -79,7 +81,8 @@ impl ReadSource {
         self.reduction.is_some() && !is_its_own_sum
     }
 
-    /// Asks for each element of a partial once: from this rank if it can, else spread over the replicas.
+    /// Asks for each element of a partial once: from this rank if it can, else spread over the
+    /// replicas.
     pub fn request(
         &self,
         partial: usize,

@@ -117,7 +117,8 @@ impl Rect {
         inner.is_inside(&ends) && inner.offset.iter().zip(&self.offset).all(|(at, own)| at >= own)
     }
 
-    /// The coordinates in the whole tensor of one of the box's elements, counted in row-major order.
+    /// The coordinates in the whole tensor of one of the box's elements, counted in row-major
+    /// order.
     pub fn coordinates(&self, mut element: usize) -> Dims {
         let mut coordinates = self.offset.clone();
         for (at, len) in coordinates.iter_mut().zip(&self.shape).rev() {

@@ -9,8 +9,8 @@ use crate::{DType, Error, ErrorKind, Result};
 
 /// How partials are combined, element by element and in the order of their indices.
 ///
-/// f16, bf16 and f32 partials are combined in f32, and rounded once. Integers are exact, or overflow
-/// is an error. FP8 cannot be reduced.
+/// f16, bf16 and f32 partials are combined in f32, and rounded once. Integers are exact, or
+/// overflow is an error. FP8 cannot be reduced.
 #[doc(alias("ReduceOp", "ReduceType"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]

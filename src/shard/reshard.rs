@@ -16,9 +16,9 @@ use crate::{Context, Result};
 ///
 /// Either side may have any layout, and a rank may hold or want nothing. Keys that nobody wants
 /// are left alone, and so are values. [Partial](super::Share::partial) tensors are reduced in the
-/// order of their partials: sums and averages of f32 on the device, and others on the host. All other
-/// data goes from device to device. A rank takes from itself what it can, and replicas are not
-/// compared.
+/// order of their partials: sums and averages of f32 on the device, and others on the host. All
+/// other data goes from device to device. A rank takes from itself what it can, and replicas are
+/// not compared.
 ///
 /// Keys, shapes, types and coverage are proved before a byte is written, and such an error is the
 /// same on every rank. Buffers take a few hundred MiB, whatever the size of the state.
@@ -94,8 +94,8 @@ impl Transfer {
             .into_iter()
             .partition(|read| read.source.needs_reducing());
         let mut requests = Vec::new();
-        for ReadRequest { source, part, .. } in &plain {
-            source.request(0, part, comm.rank(), &mut requests);
+        for ReadRequest { source, target, .. } in &plain {
+            source.request(0, target, comm.rank(), &mut requests);
         }
         let plain = Exchange::plan(comm, &own, requests)?;
         Ok(Self { plain, batches: ReduceBatch::plan_all(comm, &own, partial)? })

@@ -88,8 +88,8 @@ impl Share {
         Ok(Self { local: self.local.flattened(range)?, ..self })
     }
 
-    /// Says that the data is partial `index` of `count`, and the tensor their reduction in that order.
-    /// Equal shares with equal indices are replicas.
+    /// Says that the data is partial `index` of `count`, and the tensor their reduction in that
+    /// order. Equal shares with equal indices are replicas.
     pub fn partial(self, reduction: Reduction, index: usize, count: usize) -> Result<Self> {
         ensure!(index < count, "there is no partial {index} among {count}");
         Ok(Self { term: Some(Partial { reduction, index, count }), ..self })

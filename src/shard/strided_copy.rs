@@ -1,4 +1,5 @@
-//! The unit of every plan: a strided copy, as nested loops that pair places in a source with places in a buffer.
+//! The unit of every plan: a strided copy, as nested loops that pair places in a source with places
+//! in a buffer.
 
 use std::cmp::Reverse;
 use std::ops::Range;

@@ -121,6 +121,7 @@ fn any_mesh_matches_plain_loops() -> Outcome {
         let ranks = pick(rng, &[1, 4, 6, 12, 18]);
         let (mesh, placements) = random_placements(rng, ranks, &shape, Some(Sum))?;
         let mut copies = HashMap::new();
+        assert_eq!(mesh.ranks(), mesh.shape().iter().product::<usize>());
         for (mut position, &rank) in mesh.rank_ids().iter().enumerate() {
             let mut at = vec![0; mesh.shape().len()];
             for (axis, len) in mesh.shape().iter().enumerate().rev() {

@@ -5,7 +5,7 @@ use fused_moe::checkpoint::{Checkpoint, Format};
 
 use crate::common::{Outcome, expect_error, tests};
 use crate::pickle_files::{
-    Folder, PADDLE, PADDLE_FLAT, PADDLE_SAFETENSORS, expect_same_tensors, golden, py,
+    Folder, PADDLE, PADDLE_FLAT, PADDLE_SAFETENSORS, expect_note, expect_same_tensors, golden, py,
 };
 
 tests! {
@@ -16,7 +16,13 @@ tests! {
         older_per_rank_files_are_declined,
         early_indexes_lack_types_and_global_shapes,
         arrays_must_be_what_the_index_says,
-        a_stale_index_is_noticed;
+        a_stale_index_is_noticed,
+        a_fused_qkv_in_shards_is_noted;
+}
+
+/// How many notes there are besides that on the fixture's fused q, k and v.
+fn other_notes(checkpoint: &Checkpoint) -> usize {
+    checkpoint.notes().iter().filter(|note| !note.contains("`fused_qkv_old`")).count()
 }
 
 fn several_ids_need_a_choice() -> Outcome {
@@ -26,7 +32,7 @@ fn several_ids_need_a_choice() -> Outcome {
     for (index, name) in [("0.metadata", PADDLE), ("3.metadata", PADDLE_SAFETENSORS)] {
         let chosen = Checkpoint::open(folder.path().join(index))?;
         expect_same_tensors(&chosen, &Checkpoint::open(golden(name)?)?)?;
-        assert!(chosen.notes().is_empty());
+        assert_eq!(other_notes(&chosen), 0);
     }
     Ok(())
 }
@@ -35,7 +41,7 @@ fn an_id_is_not_matched_by_its_suffix() -> Outcome {
     let folder = Folder::copy_of(PADDLE)?;
     folder.write("10.metadata", "not a pickle")?;
     folder.write("0_10.distcp", "not a pickle")?;
-    assert!(Checkpoint::open(folder.path().join("0.metadata"))?.notes().is_empty());
+    assert_eq!(other_notes(&Checkpoint::open(folder.path().join("0.metadata"))?), 0);
     let other = Checkpoint::open(folder.path().join("10.metadata"));
     expect_error(other, fused_moe::ErrorKind::Damaged, &["10.metadata"])
 }
@@ -144,6 +150,14 @@ fn a_stale_index_is_noticed() -> Outcome {
 
     let folder = Folder::copy_of(PADDLE)?;
     folder.write("4_0.distcp", data_file(&[]))?;
-    assert!(folder.open()?.notes().is_empty(), "a rank may have had nothing to save");
+    assert_eq!(other_notes(&folder.open()?), 0, "a rank may have had nothing to save");
+    Ok(())
+}
+
+fn a_fused_qkv_in_shards_is_noted() -> Outcome {
+    expect_note(&Folder::copy_of(PADDLE)?.open()?, &["attn.qkv.weight", "`fused_qkv_old`"])?;
+    let uncut = Folder::copy_of(PADDLE_SAFETENSORS)?.open()?;
+    assert!(uncut.tensors().any(|tensor| tensor.key().contains("qkv")));
+    assert!(!uncut.notes().iter().any(|note| note.contains("qkv")));
     Ok(())
 }

@@ -21,6 +21,7 @@ tests! {
         a_value_with_tensors_inside_keeps_its_archive,
         lost_shards_are_noticed_where_they_can_be,
         a_lost_last_shard_shows_where_tensors_disagree,
+        a_lost_file_of_the_last_rank_shows_beside_its_others,
         shards_of_two_saves_are_refused,
         shards_are_known_by_their_header;
 }
@@ -257,6 +258,33 @@ fn a_lost_last_shard_shows_where_tensors_disagree() -> Outcome {
         folder.remove(&shard(1))?;
         folder.is_damaged(&[text, "shard-00001-*"])?;
     }
+    Ok(())
+}
+
+fn a_lost_file_of_the_last_rank_shows_beside_its_others() -> Outcome {
+    let name =
+        |rank: usize, part| format!("shard-{:05}-model-{part:05}-of-00002.safetensors", rank + 1);
+    let save = |rows: usize| -> Outcome<Folder> {
+        let folder = Folder::new()?;
+        let zeros = vec![0; rows];
+        for rank in 0..3 {
+            for (part, key) in [(1, "a"), (2, "b")] {
+                let places = json!({key: {"saved_offsets": [rank * rows]}});
+                let metadata = [("DCP_SHARDING_INFO".to_owned(), places.to_string())].into();
+                let piece = TensorView::new(Dtype::U8, vec![rows], &zeros)?;
+                folder.write(
+                    &name(rank, part),
+                    safetensors::serialize([(key, piece)], Some(metadata))?,
+                )?;
+            }
+        }
+        assert_eq!(folder.open()?.tensor("b")?.shape(), [3 * rows]);
+        folder.remove(&name(2, 2))?;
+        Ok(folder)
+    };
+    save(3)?.is_damaged(&[r#""b""#, &name(2, 2), "missing"])?;
+    // Four rows on three ranks are 2, 2 and none.
+    assert_eq!(save(2)?.open()?.tensor("b")?.shape(), [4]);
     Ok(())
 }
 

@@ -8,13 +8,13 @@ use super::parameters::{ITSELF, StateKindId};
 use super::run::Run;
 use crate::checkpoint::expr::Expr;
 
-/// One state kind of a value.
+/// One kind of state of a value.
 #[derive(Clone)]
 pub(super) enum Built {
     Whole(Expr),
     /// A counter whose suppliers each have one. The first counts.
     Disputed(Vec<Expr>),
-    /// A parameter of the source lacks the state kind. `partly` says that another has it.
+    /// A parameter of the source lacks this kind. `partly` says that another has it.
     Lacking {
         parameter: ValueId,
         partly: bool,
@@ -41,7 +41,7 @@ impl<'a> ExprBuilder<'a> {
         Self { run, allow_overflow, suppliers, budget: Budget::origins() }
     }
 
-    /// One state kind of each of the `wanted` values.
+    /// One kind of state of each of the `wanted` values.
     pub fn build(&mut self, kind: StateKindId, wanted: &[ValueId]) -> Checked<Vec<Built>> {
         match self.run.tensors.kinds[kind].affixes.is_counter() {
             true => wanted.iter().map(|&id| self.counter(kind, id)).collect(),

@@ -1,14 +1,15 @@
 //! What a program that runs to its end may still have lost, missed or left behind.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::action::Action;
-use super::expand::Skip;
+use super::expand::{Skip, Step};
 use super::fault::{Checked, Fault, Span, fault};
 use super::graph::{Op, ValueId};
 use super::parameters::ITSELF;
 use super::results::OutputParam;
 use super::run::Run;
+use crate::checkpoint::dtypes::is_castable;
 use crate::shard::names::{MASTER, number};
 use crate::shard::state_keys::{is_optimizers, possible_originals};
 
@@ -128,9 +129,7 @@ pub(super) fn refuse_strays(
         if shape.iter().product::<usize>() < 2 {
             continue;
         }
-        let is_part = |word: &str| matches!(word, "weight" | "bias") || number(word).is_some();
-        let parent = name.rsplit_once('.').filter(|(_, word)| !is_part(word));
-        let parent = parent.and_then(|(parent, _)| source.find(parent));
+        let parent = parent(run, name);
         let alike = by_shape.get(shape).copied();
         let is_moved = |&id: &ValueId| moves[id].is_some() && is_stored(id);
         let originals = possible_originals(name).filter_map(|name| source.find(name));
@@ -156,6 +155,41 @@ pub(super) fn refuse_strays(
         }
     }
     Ok(())
+}
+
+/// Refuses to leave a tensor such as `a.momentum` under its name when `a` has lost its own. A
+/// declared destination has asked for that name, and quantised weights have a check of their own.
+pub(super) fn refuse_orphans(run: &Run<'_>, outputs: &[OutputParam<'_>]) -> Checked<()> {
+    if run.tensors.destination.is_some() {
+        return Ok(());
+    }
+    let source = &run.tensors.source;
+    let kept: HashSet<_> = outputs.iter().map(|output| output.name).collect();
+    let is_renamed = |&id: &ValueId| {
+        let is_float = run.graph.values[id].dtype.is_some_and(is_castable);
+        is_float && run.read[id] && !kept.contains(source.names[id])
+    };
+    for output in outputs.iter().filter(|output| output.step.is_none()) {
+        let is_alike = |&id: &ValueId| run.graph.shape(id) == run.graph.shape(output.value);
+        let originals = possible_originals(output.name).filter_map(|name| source.find(name));
+        let mut owners = parent(run, output.name).into_iter().chain(originals.filter(is_alike));
+        let Some(owner) = owners.find(is_renamed) else { continue };
+        let reads_it =
+            |step: &&Step| step.inputs.iter().any(|name| name.text == source.names[owner]);
+        let fault = stray(run, output, owner);
+        return Err(match run.steps.iter().find(reads_it) {
+            Some(step) => step.blame(fault),
+            None => fault,
+        });
+    }
+    Ok(())
+}
+
+/// The parameter `a` of the source, for a name such as `a.row_var`.
+fn parent(run: &Run<'_>, name: &str) -> Option<ValueId> {
+    let (parent, word) = name.rsplit_once('.')?;
+    let is_part = matches!(word, "weight" | "bias") || number(word).is_some();
+    run.tensors.source.find(parent).filter(|_| !is_part)
 }
 
 fn stray(run: &Run<'_>, output: &OutputParam<'_>, owner: ValueId) -> Fault {

@@ -90,8 +90,9 @@ impl Rules {
     }
 
     /// A program that comes with this crate: `deepseek-v3`, `qwen-moe`, `mixtral`, `gpt-oss` or
-    /// `granite`. It ends in the stacked weights that [`MoeLayer`](crate::layer::MoeLayer) takes, and
-    /// can be reversed. It applies to all of a model's experts, under any prefix, or is an error.
+    /// `granite`. It ends in the stacked weights that [`MoeLayer`](crate::layer::MoeLayer) takes,
+    /// and can be reversed. It applies to all of a model's experts, under any prefix, or is an
+    /// error.
     pub fn shipped(name: &str) -> Result<Self> {
         let Some(shipped) = SHIPPED.iter().find(|shipped| shipped.name == name) else {
             let names = Self::shipped_names().collect::<Vec<_>>().join(", ");
@@ -223,6 +224,7 @@ impl Rules {
         let mut applied = results::collect(&run, &outputs, self.allow_overflow)?;
         let moves = mistakes::moves(&run);
         mistakes::refuse_strays(&run, &outputs, &moves)?;
+        mistakes::refuse_orphans(&run, &outputs)?;
         let ignored = mistakes::ignored(&run, &outputs, &moves);
         for skip in run.skipped.values().chain(&ignored) {
             self.allow(skip)?;

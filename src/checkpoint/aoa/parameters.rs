@@ -10,9 +10,9 @@ use crate::shard::state_keys::{KeyAffixes, state_keys};
 /// The work of a program is repeated for each.
 const MAX_KINDS: usize = 256;
 
-/// A kind of tensor that a parameter may have, as a place in [`ProgramTensors::state kinds`].
+/// A kind of tensor that a parameter may have, as a place in [`ProgramTensors::kinds`].
 pub(super) type StateKindId = usize;
-/// The state kind of the parameter itself.
+/// The kind of the parameter itself.
 pub(super) const ITSELF: StateKindId = 0;
 
 pub(super) struct ProgramTensors<'a> {
@@ -21,7 +21,7 @@ pub(super) struct ProgramTensors<'a> {
     pub kinds: Vec<StateKind<'a>>,
 }
 
-/// What the keys of one state kind look like.
+/// What the keys of one kind of state look like.
 #[derive(Default)]
 pub(super) struct StateKind<'a> {
     pub affixes: KeyAffixes<'a>,
@@ -97,7 +97,7 @@ pub(super) struct ParamTensor<'a, T> {
 pub(super) struct Parameters<'a, T> {
     /// Sorted.
     pub names: Vec<&'a str>,
-    /// Those of each parameter, by state kind.
+    /// Those of each parameter, by kind.
     pub entries: Vec<Vec<ParamTensor<'a, T>>>,
 }
 

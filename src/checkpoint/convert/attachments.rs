@@ -48,6 +48,14 @@ impl<'a> Attachments<'a> {
         self.files.contains_key(name)
     }
 
+    /// Whether the destination has a `config.json` that nothing replaces.
+    pub fn keeps_config(&self, folder: &Path, to: Format) -> bool {
+        to != Format::Native
+            && !self.is_adapter
+            && !self.has(CONFIG)
+            && folder.join(CONFIG).is_file()
+    }
+
     /// The files that a conversion may rewrite. A `config.json` that stays in the destination is
     /// among them, as it must be true to the new tensors.
     pub fn configurations(&self, folder: &Path, to: Format) -> Result<BTreeMap<String, Vec<u8>>> {
@@ -55,8 +63,8 @@ impl<'a> Attachments<'a> {
         for (name, file) in self.files.iter().filter(|(name, _)| is_configuration(name)) {
             all.insert(name.to_string(), file.read_all()?);
         }
-        let kept = folder.join(CONFIG);
-        if to != Format::Native && !self.is_adapter && !self.has(CONFIG) && kept.is_file() {
+        if self.keeps_config(folder, to) {
+            let kept = folder.join(CONFIG);
             all.insert(CONFIG.into(), files::read_small(&kept, MAX_ATTACHMENT_BYTES)?);
         }
         Ok(all)

@@ -26,7 +26,8 @@ pub(super) fn with_degrees(
 }
 
 /// An axis that is carried over whole keeps its degree, since the parts of a fused tensor are still
-/// interleaved as they were. Any other has the degree 1. `known` goes by the ids of living expressions.
+/// interleaved as they were. Any other has the degree 1. `known` goes by the ids of living
+/// expressions.
 fn degrees(expr: &Expr, known: &mut HashMap<usize, Dims>) -> Dims {
     if let Some(found) = known.get(&expr.id()) {
         return found.clone();

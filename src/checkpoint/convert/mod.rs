@@ -10,6 +10,7 @@ mod existing;
 mod float_modules;
 mod foreign;
 mod interleaved;
+mod kept_config;
 mod options;
 mod origin;
 mod placement;
@@ -89,8 +90,12 @@ pub fn convert(
     let existing = ExistingFiles::find(folder, inputs(), options)?;
 
     let mut notes: Vec<_> = inputs().flat_map(|input| input.notes().to_vec()).collect();
-    let mut attachments = Attachments::of(source, options)?.configurations(folder, format)?;
+    let attached = Attachments::of(source, options)?;
+    let mut attachments = attached.configurations(folder, format)?;
     let outputs = tensors::outputs(source, options, &attachments, &mut notes)?;
+    if attached.keeps_config(folder, format) {
+        kept_config::check(folder, &outputs)?;
+    }
     config::update(&mut attachments, source, &outputs, options, &mut notes)?;
     let bytes = tensors::total_bytes(&outputs)?;
     if format != Format::Native {

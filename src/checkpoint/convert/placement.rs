@@ -38,7 +38,8 @@ fn spec(output: &ConvertedTensor) -> Option<TensorSpec> {
     }
 }
 
-/// The box of a tensor that goes with a box of the one that is placed for it, which has this `shape`.
+/// The box of a tensor that goes with a box of the one that is placed for it, which has this
+/// `shape`.
 fn box_for(output: &ConvertedTensor, shape: &[usize], rect: Rect) -> Result<Rect> {
     let own = &output.expr.shape;
     match &output.member {

@@ -102,10 +102,12 @@ pub(super) fn outputs(
         base::complete(&mut tensors, checkpoint, &mut of_the_base, attachments, options, notes)?;
     }
     for (key, tensor) in tensors {
-        outputs.add(key, tensor, follow, false)?;
+        outputs.add(key, tensor, quantization, follow, false)?;
     }
-    for (key, tensor) in of_the_base {
-        outputs.add(key, tensor, true, true)?;
+    if let Some(base) = &options.base {
+        for (key, tensor) in of_the_base {
+            outputs.add(key, tensor, &base.catalog.quantization, true, true)?;
+        }
     }
     outputs.find_members(quantization.claim.clone());
     outputs.check_memberships()?;
@@ -132,6 +134,7 @@ impl ConvertedTensors<'_> {
         &mut self,
         key: String,
         SourceTensor { expr, degrees }: SourceTensor,
+        stored_as: &Quantization,
         follow: bool,
         from_base: bool,
     ) -> Result<()> {
@@ -145,6 +148,7 @@ impl ConvertedTensors<'_> {
             }
             None if may_quantize
                 && is_castable(expr.dtype)
+                && !stored_as.members.contains_key(&expr.first_source().key)
                 && is_expert_weight(&key, &expr.shape) =>
             {
                 self.quantize(&key, &expr)?

@@ -6,7 +6,8 @@ use wildmatch::WildMatch;
 
 use crate::checkpoint::Rules;
 
-/// The options of [`Checkpoint::load`](crate::checkpoint::Checkpoint::load). By default, keys, shapes and types must all match.
+/// The options of [`Checkpoint::load`](crate::checkpoint::Checkpoint::load). By default, keys,
+/// shapes and types must all match.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LoadOptions {
@@ -48,8 +49,9 @@ impl LoadOptions {
         Self { allow_overflow: true, ..self }
     }
 
-    /// Where a [quantised entry](crate::shard::StateDict::insert_quantized_mut) cannot take stored codes and
-    /// scales as they are, quantises the stored values anew by the entry's scheme. That rounds again.
+    /// Where a [quantised entry](crate::shard::StateDict::insert_quantized_mut) cannot take stored
+    /// codes and scales as they are, quantises the stored values anew by the entry's scheme. That
+    /// rounds again.
     pub fn requantize(self) -> Self {
         Self { requantize: true, ..self }
     }

@@ -9,6 +9,7 @@ use serde_json::Value as Json;
 
 use super::config::{Claim, MODELOPT_FILE};
 use super::description::MAX_BLOCK;
+use super::recognize::ABSMAX;
 use super::{Description, Quantization, Role, Spec, Specs, StatedShapes, Storage};
 use crate::Result;
 use crate::checkpoint::Format;
@@ -38,7 +39,9 @@ fn spec(tensor: &StoredTensor) -> Spec<'_> {
 
 /// Completes a catalog that has its attached files, and is not yet in use.
 pub(crate) fn recognize(catalog: &mut Catalog) -> Result<()> {
-    if !catalog.tensors.values().any(|tensor| spec(tensor).may_be_codes()) {
+    let is_sign =
+        |tensor: &Arc<StoredTensor>| spec(tensor).may_be_codes() || tensor.key.ends_with(ABSMAX);
+    if !catalog.tensors.values().any(is_sign) {
         return Ok(());
     }
     let claim = match claim(catalog) {

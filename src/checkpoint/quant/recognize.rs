@@ -1,6 +1,6 @@
 //! Finds the quantised weights among some tensors, and those that only look so.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -58,6 +58,9 @@ impl Spec<'_> {
         dtype.bits() < 8 || is_narrow && shape.len() >= 2
     }
 }
+
+/// bitsandbytes may store its packed codes as floats, for FSDP. Only their `absmax` tells.
+pub(super) const ABSMAX: &str = ".absmax";
 
 fn leaf(key: &str) -> &str {
     key.rsplit('.').next().unwrap_or(key)
@@ -125,8 +128,11 @@ impl Quantization {
     ) -> Self {
         let mut found = Self { claim, ..Self::default() };
         known.into_iter().for_each(|(key, description)| found.add(&key, description));
+        let disguised: HashSet<_> =
+            tensors.keys().filter_map(|key| key.strip_suffix(ABSMAX)).collect();
         let is_open = |(key, codes): &(&&str, &Spec<'_>)| {
-            codes.may_be_codes() && !found.members.contains_key(**key)
+            (codes.may_be_codes() || disguised.contains(**key))
+                && !found.members.contains_key(**key)
         };
         let codes = Vec::from_iter(tensors.iter().filter(is_open).map(|(key, _)| *key));
         let mut results: Vec<_> =
@@ -173,19 +179,50 @@ impl Quantization {
         if self.members.contains_key(key) || is_auxiliary(leaf(key)) && !is_packed {
             return;
         }
-        let others = Vec::from_iter(self.neighbours(key, tensors));
+        let mut others = Vec::from_iter(self.neighbours(key, tensors));
+        if others.is_empty() && is_fp8(dtype) {
+            others = self.scales_in_module(key, tensors);
+        }
+        // Whatever its name, a smaller tensor of floats beside FP8 codes may be their scales.
+        let may_be_scales = |(other, _): &(&str, &str)| {
+            let len = |key: &str| tensors[key].shape.iter().product::<usize>();
+            let is_float =
+                is_castable(tensors[other].dtype) || tensors[other].dtype == DType::F8E8M0;
+            is_fp8(dtype) && is_float && len(other) < len(key)
+        };
         let is_weight = is_fp8(dtype) || stem(key) != key || leaf(key).contains("weight");
         if is_packed
             || others.iter().any(|(_, end)| is_auxiliary(end))
+            || others.iter().any(may_be_scales)
             || self.claim.method.is_some() && is_weight
         {
             let keys = [key].into_iter().chain(others.iter().map(|(other, _)| *other));
             let unknown = Arc::new(Unknown { keys: keys.map(str::to_owned).collect(), cause });
-            self.members.extend(
-                unknown.keys.iter().map(|key| (key.clone(), Membership::Unknown(unknown.clone()))),
-            );
+            for key in &unknown.keys {
+                self.members
+                    .entry(key.clone())
+                    .or_insert_with(|| Membership::Unknown(unknown.clone()));
+            }
             self.unknown.push(unknown);
         }
+    }
+
+    /// The tensors of the codes' module that are named like scales, but after no tensor. Several
+    /// stacks may share them.
+    fn scales_in_module<'a>(&self, key: &str, tensors: &Specs<'a>) -> Vec<(&'a str, &'a str)> {
+        let Some(dot) = key.rfind('.') else { return Vec::new() };
+        let module = &key[..=dot];
+        let after = tensors.range::<str, _>((Bound::Included(module), Bound::Unbounded));
+        let ends = after.map_while(|(&other, _)| Some((other, other.strip_prefix(module)?)));
+        let is_scale = |&(other, end): &(&str, &str)| {
+            let mut stems = other.match_indices('_').map(|(at, _)| &other[..at]);
+            end.contains("scale")
+                && !end.contains('.')
+                && !is_of_activations(end)
+                && !stems.any(|stem| tensors.contains_key(stem))
+                && !matches!(self.members.get(other), Some(Membership::Part { .. }))
+        };
+        ends.filter(is_scale).collect()
     }
 
     /// The key and the description of the weight that has these codes, or why there is none.

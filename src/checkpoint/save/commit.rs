@@ -1,4 +1,5 @@
-//! The options and the report of a save, and its last steps: rank 0 gathers the checksums and commits.
+//! The options and the report of a save, and its last steps: rank 0 gathers the checksums and
+//! commits.
 
 use super::draft::Draft;
 use super::pruning::Pruning;

@@ -112,7 +112,8 @@ impl<'a> SavePlan<'a> {
         mut take: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         take(&file_plan.header)?;
-        // SAFETY: this value borrows the state dict, and owns the rest of what `shards` points into.
+        // SAFETY: this value borrows the state dict, and owns the rest of what `shards` points
+        // into.
         file_plan
             .parts
             .iter()
@@ -136,7 +137,8 @@ fn find_mark(folder: &Path, id: SaveId) -> Result<PathBuf> {
     Err(Error::new(ErrorKind::Io, cause))
 }
 
-/// Compares the replicas of each partial, and gives entries for the reductions, which lie in `storage`.
+/// Compares the replicas of each partial, and gives entries for the reductions, which lie in
+/// `storage`.
 fn reduce<'a>(
     ctx: &Context,
     comm: &mut dyn Communicator,
@@ -155,8 +157,8 @@ fn reduce<'a>(
     // SAFETY: the entries are those of a state dict that the caller borrows.
     unsafe { checks.run(ctx, comm, &shards) }?;
 
-    // Partials may be cut in different ways, but the holders of any one cover the tensor. Taking the
-    // partial by the key spreads the tensors over the ranks.
+    // Partials may be cut in different ways, but the holders of any one cover the tensor. Taking
+    // the partial by the key spreads the tensors over the ranks.
     let total = |entry: &Cow<'_, Entry>| {
         let mut share = entry.share.clone();
         let turn = crc_fast::crc32_iscsi(entry.key.as_bytes()) as usize;

@@ -1,7 +1,7 @@
 //! A whole model on a whole job: pipeline, tensor, data and expert parallelism together.
 //!
-//! `params` gathers each parameter with its state, `conventions` and `rule` say what kind it is, `place`
-//! decides where it goes, and `assignment` answers from those decisions.
+//! `params` gathers each parameter with its state, `conventions` and `rule` say what kind it is,
+//! `place` decides where it goes, and `assignment` answers from those decisions.
 
 mod assignment;
 mod conventions;

@@ -61,7 +61,8 @@ impl TensorRule {
         Self { optional: true, ..self }
     }
 
-    /// They are not cut, nor split over expert-parallel ranks unless this rule says that they are experts.
+    /// They are not cut, nor split over expert-parallel ranks unless this rule says that they are
+    /// experts.
     pub fn whole(self) -> Self {
         Self { whole: true, ..self }
     }

@@ -117,8 +117,8 @@ impl LayoutBuilder {
         self
     }
 
-    /// The ranks to which experts are assigned whole, in blocks. It must divide the ranks of a stage.
-    /// With 1, experts are cut like any other weights.
+    /// The ranks to which experts are assigned whole, in blocks. It must divide the ranks of a
+    /// stage. With 1, experts are cut like any other weights.
     #[doc(alias("expert_model_parallel_size", "ep_degree"))]
     pub fn expert_parallel(mut self, ranks: usize) -> Self {
         self.layout.ep = ranks;

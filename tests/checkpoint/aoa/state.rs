@@ -17,6 +17,7 @@ tests! {
         what_a_rule_names_is_a_tensor_of_its_own,
         a_join_needs_the_state_of_every_part,
         state_that_cannot_follow_is_refused,
+        a_rename_leaves_no_state_behind,
         spellings_are_limited,
         weights_only_leaves_all_state_out,
         a_master_stands_in_for_its_missing_weight;
@@ -134,10 +135,29 @@ fn state_that_cannot_follow_is_refused() -> Outcome {
         fails(saved.convert(&rules), "stray", &[key, "--weights-only"])?;
         fails(saved.load(&rules, &wanted, &[]), "stray", &[key])?;
         saved.gives(&Rules::parse(&format!("o^T -> o\n{name} -> {name}"))?, &wanted)?;
-        saved.gives(&Rules::parse("o -> p")?, &model([("p", &w), (key, tensor)]))?;
+        let renamed = model([("p", &w), (key, tensor)]);
+        saved.loads("o -> p", &renamed, &[])?;
+        if name.split(['.', '_']).any(|word| word == "o") {
+            saved.refuses("o -> p", "stray", key)?;
+        } else {
+            saved.converts("o -> p", &renamed)?;
+        }
     }
     let saved = Saved::whole(&model([("a", &w), ("a.row_var", &flat), ("b", &m)]))?;
     saved.refuses("a -> t\nb -> a\nt -> b", "stray", "a.row_var")
+}
+
+fn a_rename_leaves_no_state_behind() -> Outcome {
+    let [w, m] = distinct(&[2, 2]);
+    let [count] = distinct(&[]);
+    for (key, tensor) in [("o.momentum", &m), ("o.count", &count)] {
+        let saved = Saved::whole(&model([("o", &w), (key, tensor)]))?;
+        saved.refuses("o -> p", "stray", &format!("{key:?} may belong to \"o\""))?;
+        let wanted = model([("p", &w), ("p.state", tensor)]);
+        saved.converts(&format!("o -> p\n{key} -> p.state"), &wanted)?;
+        saved.converts("o -> p\no -> o", &model([("o", &w), ("p", &w), (key, tensor)]))?;
+    }
+    Ok(())
 }
 
 fn spellings_are_limited() -> Outcome {

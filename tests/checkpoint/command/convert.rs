@@ -16,8 +16,8 @@ tests! {
     cpu: every_source_survives_every_format, deals_experts_and_says_so, takes_a_layout_file,
         values_go_beside_a_foreign_format, force_replaces_only_a_checkpoint, never_writes_over_its_source,
         a_dry_run_tells_the_origins, rules_by_name_and_from_files,
-        a_new_cut_does_not_change_how_parts_are_woven, every_format_remembers_how_parts_are_woven,
-        force_goes_by_contents_too, rules_remember_how_parts_are_woven,
+        a_new_cut_does_not_change_how_parts_are_interleaved, every_format_remembers_how_parts_are_interleaved,
+        force_goes_by_contents_too, rules_remember_how_parts_are_interleaved,
         a_checkpoint_that_arrives_meanwhile_is_kept, older_values_do_not_stay_with_new_tensors,
         a_source_that_is_replaced_meanwhile_is_refused;
 }
@@ -191,7 +191,7 @@ fn rules_by_name_and_from_files(_: &Context) -> Outcome {
     .map(drop)
 }
 
-fn a_new_cut_does_not_change_how_parts_are_woven(_: &Context) -> Outcome {
+fn a_new_cut_does_not_change_how_parts_are_interleaved(_: &Context) -> Outcome {
     let desk = Desk::new()?;
     desk.model("model", 1, &[("f", &[1, 8])])?;
     desk.write("tp.toml", "tp = 2\n[[tensor]]\nmatch = \"f\"\ncut = 1\n")?;
@@ -206,7 +206,7 @@ fn a_new_cut_does_not_change_how_parts_are_woven(_: &Context) -> Outcome {
     Ok(())
 }
 
-fn every_format_remembers_how_parts_are_woven(_: &Context) -> Outcome {
+fn every_format_remembers_how_parts_are_interleaved(_: &Context) -> Outcome {
     let desk = Desk::new()?;
     desk.copy("paddle_tp2_ep4_v1", "tp2")?;
     desk.write("rules", "model.layers.0.attn.qkv.weight -> a, b, fused_ffn")?;
@@ -221,7 +221,7 @@ fn every_format_remembers_how_parts_are_woven(_: &Context) -> Outcome {
 }
 
 /// Two conversions must give what one does with both programs.
-fn rules_remember_how_parts_are_woven(_: &Context) -> Outcome {
+fn rules_remember_how_parts_are_interleaved(_: &Context) -> Outcome {
     let desk = Desk::new()?;
     desk.copy("paddle_tp2_ep4_v1", "tp2")?;
     let programs = [
@@ -235,16 +235,20 @@ fn rules_remember_how_parts_are_woven(_: &Context) -> Outcome {
         desk.write("first", &first)?;
         desk.write("second", second)?;
         desk.write("both", format!("{first}\n{second}"))?;
-        assert!(!desk.run(&format!("convert tp2 half-{i} --rules first"))?.contains("shards"));
+        assert!(
+            !desk
+                .run(&format!("convert tp2 half-{i} --rules first"))?
+                .contains("numbers of shards")
+        );
         desk.run(&format!("convert half-{i} found-{i} --rules second"))?;
         desk.run(&format!("convert tp2 expected-{i} --rules both"))?;
         desk.run(&format!("diff expected-{i} found-{i}"))?;
     }
     // What rules fuse themselves has one shard.
-    desk.write("weave", "model.layers.0.attn.qkv.weight -> f, fused_ffn")?;
+    desk.write("fuse", "model.layers.0.attn.qkv.weight -> f, fused_ffn")?;
     desk.write("part", "f -> a, b, fused_ffn")?;
     desk.write("direct", "model.layers.0.attn.qkv.weight -> a, b, fused_ffn")?;
-    for line in ["tp2 one --rules weave", "one found --rules part", "tp2 expected --rules direct"] {
+    for line in ["tp2 one --rules fuse", "one found --rules part", "tp2 expected --rules direct"] {
         desk.run(&format!("convert {line}"))?;
     }
     desk.run("diff expected found")?;

@@ -45,7 +45,8 @@ fn a_signal_takes_the_new_folder_away(_: &Context) -> Outcome {
 
 fn a_cancelled_conversion_keeps_the_old_checkpoint(_: &Context) -> Outcome {
     let desk = Desk::new()?;
-    desk.model("new", 1, &[("v", &[3]), ("w", &[3])])?;
+    desk.model("new/model.safetensors", 1, &[("v", &[3]), ("w", &[3])])?;
+    desk.write("new/config.json", "{}")?;
     desk.copy("hf_gpt_oss_stacked", "old")?;
     let before = contents(&desk.path("old"))?;
     for format in [Format::Native, Format::HuggingFace, Format::Paddle] {

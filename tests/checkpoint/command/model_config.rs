@@ -13,6 +13,7 @@ tests! {
         the_configured_file_has_the_weights, copies_of_a_tensor_must_agree,
         what_transformers_misreads_is_not_exported, float_experts_over_fp8_are_listed,
         no_claim_outlives_its_weights, the_base_s_claim_goes_with_its_weights,
+        another_model_s_config_is_not_kept,
         new_codes_leave_the_list, an_export_lists_only_what_would_pass_for_fp8, codes_need_a_claim, a_model_without_fp8_experts_is_dequantised_or_refused;
 }
 
@@ -245,4 +246,32 @@ fn codes_need_a_claim(_: &Context) -> Outcome {
     desk.run("convert bare keep --to hf --force")?;
     assert_eq!(config(&desk, "keep")?, config(&desk, "fp8")?);
     Ok(())
+}
+
+fn another_model_s_config_is_not_kept(_: &Context) -> Outcome {
+    type Tensors<'a> = &'a [(&'a str, &'a [usize])];
+    let desk = Desk::new()?;
+    let shape = &[4, 8][..];
+    let model = [(FIRST, shape), (SECOND, shape)];
+    let other_expert = "model.layers.1.mlp.experts.1.down_proj.weight";
+    desk.model("out/model.safetensors", 1, &model)?;
+    let kept = json!({"model_type": "qwen3_moe", "num_hidden_layers": 2});
+    desk.write("out/config.json", kept.to_string())?;
+    let line = "convert new out --to hf --force";
+    let others: [(Tensors, &str); _] = [
+        (&[model[0], (SECOND, &[4, 16])], "is [4, 16], and was [4, 8]"),
+        (&model[..1], "1 layers, and there were 2"),
+        (&[model[0], model[1], (other_expert, shape)], "2 experts, and there were 1"),
+    ];
+    for (tensors, difference) in others {
+        desk.model("new", 2, tensors)?;
+        desk.expect(line, 2, &["config.json", "another model's", difference])?;
+    }
+    desk.model("new", 2, &model)?;
+    desk.expect(line, 0, &["kept the destination's \"config.json\""])?;
+    assert_eq!(config(&desk, "out")?, kept);
+
+    desk.model("new", 2, &model[..1])?;
+    fs::remove_file(desk.path("out/config.json"))?;
+    desk.run(line).map(drop)
 }

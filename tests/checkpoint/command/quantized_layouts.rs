@@ -16,7 +16,8 @@ tests! {
         unknown_layouts_are_copied_and_nothing_else, rules_move_all_parts_or_none,
         a_cut_within_a_group_is_refused, narrow_and_complex_types_pass_through,
         what_is_not_finite_is_not_quantised, dequantising_never_overflows,
-        scales_without_codes_are_not_dequantised;
+        scales_without_codes_are_not_dequantised, codes_in_floats_keep_their_parts,
+        stacks_keep_the_scales_of_their_module;
 }
 
 const MODULE: &str = "model.layers.0.mlp.experts.0.down_proj";
@@ -124,7 +125,7 @@ fn unknown_layouts_are_copied_and_nothing_else(_: &Context) -> Outcome {
     let scales: Part = ("weight_scale", Dtype::F32, &[8, 2], bytes(&[2.0]));
     let packed: Part = ("weight_packed", Dtype::I32, &[8, 2], &[0x21]);
     let int8 = json!({"num_bits": 8, "type": "int", "strategy": "group", "group_size": 4});
-    let cases: [(Json, &[Part]); 8] = [
+    let cases: [(Json, &[Part]); _] = [
         (
             Json::Null,
             &[
@@ -152,6 +153,10 @@ fn unknown_layouts_are_copied_and_nothing_else(_: &Context) -> Outcome {
             &[("weight", Dtype::U8, &[64, 1], &[1]), ("weight.absmax", Dtype::F32, &[2], &[1])],
         ),
         (Json::Null, &[("weight", Dtype::F8_E4M3, &[8, 16], &[CODE]), scales]),
+        (
+            Json::Null,
+            &[("weight", Dtype::F8_E4M3, &[8, 16], &[CODE]), ("alpha", Dtype::F32, &[8], &[1])],
+        ),
         (compressed_tensors("pack-quantized", int8), &[packed, scales]),
         // The columns are in another order than the groups.
         (int4(8), &[packed, scales, ("weight_g_idx", Dtype::I32, &[16], &[0])]),
@@ -177,6 +182,44 @@ fn unknown_layouts_are_copied_and_nothing_else(_: &Context) -> Outcome {
         desk.expect("convert tune/model.safetensors out --base model", 2, &unknown)?;
     }
     Ok(())
+}
+
+fn codes_in_floats_keep_their_parts(_: &Context) -> Outcome {
+    let desk = Desk::new()?;
+    let parts: [Part; _] = [
+        ("weight", Dtype::BF16, &[32, 1], &[1]),
+        ("weight.absmax", Dtype::F32, &[2], &[1]),
+        ("weight.quant_state.bitsandbytes__nf4", Dtype::U8, &[8], &[1]),
+    ];
+    desk.module("model", json!({"quant_method": "bitsandbytes"}), &parts)?;
+    let unknown = [WEIGHT, "a layout that is not known"];
+    desk.expect("convert model out --dequantize", 2, &unknown)?;
+    desk.expect("convert model out --quantize fp8", 2, &["another way"])?;
+    desk.write("cut.toml", format!("tp = 2\n[[tensor]]\nmatch = '{WEIGHT}'\ncut = 0"))?;
+    desk.expect("convert model out --layout cut.toml", 2, &unknown)?;
+
+    let rules = parts.map(|(end, ..)| format!("{MODULE}.{end} -> other.{end}"));
+    desk.write("rules", &rules[0])?;
+    desk.expect("convert model out --rules rules", 2, &["weight.absmax", "may belong to"])?;
+    desk.write("rules", rules[..2].join("\n"))?;
+    desk.expect("convert model out --rules rules", 2, &[unknown[1], "bitsandbytes__nf4"])?;
+    desk.write("rules", rules.join("\n"))?;
+    desk.run("convert model out --rules rules")?;
+    assert_eq!(desk.open("out")?.read_bytes("other.weight")?, [1; 64]);
+    Ok(())
+}
+
+fn stacks_keep_the_scales_of_their_module(_: &Context) -> Outcome {
+    let desk = Desk::new()?;
+    let stack = |name| -> Part { (name, Dtype::F8_E4M3, &[2, 4, 8], &[CODE]) };
+    let scales: Part = ("fc_scales", Dtype::F32, &[2, 4], &[1]);
+    desk.module("model", Json::Null, &[stack("w1"), stack("w3"), scales])?;
+    for name in ["w1", "w3"] {
+        desk.write("rules", format!("{MODULE}.{name} -> a, b, axis=1"))?;
+        desk.expect("convert model out --rules rules", 2, &[name, "not known", "fc_scales"])?;
+    }
+    desk.module("bare", Json::Null, &[stack("w1"), stack("w3")])?;
+    desk.run("convert bare out --rules rules").map(drop)
 }
 
 fn scales_without_codes_are_not_dequantised(_: &Context) -> Outcome {

@@ -1,10 +1,13 @@
 //! Any damage is noticed, and named.
 
-use std::fs;
+use std::error::Error;
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::ensure;
-use fused_moe::checkpoint::Checkpoint;
+use fused_moe::checkpoint::{Checkpoint, SaveOptions, save};
+use fused_moe::comm::ThreadComm;
+use fused_moe::shard::{Layout, StateDict};
 use fused_moe::{Context, ErrorKind};
 
 use super::job::{EXPERTS, Job, MANIFEST, NORM, contents, file_with, flip};
@@ -12,7 +15,8 @@ use crate::common::{Outcome, expect_error, tests};
 
 tests! {
     cpu: every_flipped_bit, a_flipped_bit_in_each_block, every_truncation_and_loss,
-        a_file_of_another_save, a_reformatted_manifest_still_opens, a_data_file_is_not_a_model;
+        a_file_of_another_save, a_reformatted_manifest_still_opens, a_data_file_is_not_a_model,
+        an_error_keeps_its_source;
 }
 
 /// The fault must name the file, and whatever can still be read must be what was saved.
@@ -125,4 +129,41 @@ fn a_data_file_is_not_a_model(_: &Context) -> Outcome {
     let alone = tempfile::tempdir()?;
     fs::copy(file_with(folder.path(), "rank")?, alone.path().join("model.safetensors"))?;
     expect_error(Checkpoint::open(&alone), ErrorKind::Argument, &["only a part"])
+}
+
+/// The first error of this type in the chain of sources.
+fn source<E: Error + 'static>(error: &fused_moe::Error) -> Option<&E> {
+    std::iter::successors(error.source(), |&cause| cause.source())
+        .find_map(|cause| cause.downcast_ref())
+}
+
+fn an_error_keeps_its_source(ctx: &Context) -> Outcome {
+    let io_kind = |error| source::<io::Error>(&error).map(io::Error::kind);
+    let (folder, _) = job(2)?;
+    let path = |name| folder.path().join(name);
+    assert_eq!(
+        io_kind(Checkpoint::open(path("absent")).unwrap_err()),
+        Some(io::ErrorKind::NotFound)
+    );
+
+    let within_a_file = path(MANIFEST).join("step");
+    let options = SaveOptions::default();
+    let saved = save(ctx, &mut ThreadComm::solo(), &StateDict::new(), within_a_file, &options);
+    assert_eq!(io_kind(saved.unwrap_err()), Some(io::ErrorKind::NotADirectory));
+
+    let checkpoint = Checkpoint::open(&folder)?;
+    fs::remove_file(checkpoint.files().nth(1).unwrap())?;
+    let lost = checkpoint.verify().remove(0);
+    assert_eq!(lost.kind(), ErrorKind::Damaged);
+    assert_eq!(io_kind(lost), Some(io::ErrorKind::NotFound));
+
+    fs::write(path("model.safetensors.index.json"), "{\n\"weight_map\": }")?;
+    let error = Checkpoint::open(path("model.safetensors.index.json")).unwrap_err();
+    assert_eq!(source::<serde_json::Error>(&error).map(serde_json::Error::line), Some(2));
+
+    fs::write(path("layout.toml"), "tp = ")?;
+    assert!(
+        source::<toml::de::Error>(&Layout::from_file(path("layout.toml")).unwrap_err()).is_some()
+    );
+    Ok(())
 }

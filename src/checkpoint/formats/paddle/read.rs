@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
@@ -11,10 +12,11 @@ use super::index::{FilePiece, PaddleMetadata, PaddleTensor};
 use super::names::{pickled_as, rank_and_id};
 use crate::checkpoint::catalog::{Catalog, CatalogBuilder, Listing, Order, StoredPiece};
 use crate::checkpoint::data_file::{Checksums, DataFile};
-use crate::checkpoint::error::damaged;
+use crate::checkpoint::error::{count_with_example, damaged};
 use crate::checkpoint::formats::pickle::Pickle;
 use crate::checkpoint::formats::pickle::numpy::Array;
 use crate::checkpoint::formats::sharded::{add_piece, implied_shape, in_parallel};
+use crate::checkpoint::stored::StoredTensor;
 use crate::checkpoint::{Format, files};
 use crate::shard::layout::fused_axes;
 use crate::shard::rect::{Dims, FlatRect, checked_bytes, row_major};
@@ -36,7 +38,20 @@ pub(super) fn read(folder: &Path, names: &[String], id: usize) -> Result<Catalog
     let mut catalog = builder.finish(Format::Paddle, &path)?;
     let is_cut = |(key, axis): &(String, usize)| catalog.tensors[key].degrees[*axis] > 1;
     catalog.extras.interleaved = fused.into_iter().filter(is_cut).collect();
+    catalog.notes.extend(qkv_note(&catalog));
     Ok(catalog)
+}
+
+/// Unlike gate and up, a fused q, k and v has two usual orders, and nothing stored tells which.
+fn qkv_note(catalog: &Catalog) -> Option<String> {
+    let is_cut_qkv = |tensor: &&Arc<StoredTensor>| {
+        let is_cut = tensor.degrees.last().is_some_and(|&degree| degree > 1);
+        is_cut && tensor.key.split(['.', '_']).any(|word| word == "qkv")
+    };
+    let keys = catalog.tensors.values().filter(is_cut_qkv).map(|tensor| &tensor.key);
+    count_with_example(keys).map(|keys| format!(
+        "q, k and v may alternate by shard in {keys}: if so, other shards or another program need a rule with `fused_qkv_old`"
+    ))
 }
 
 /// The tensors of the index at `path`, with every replica.

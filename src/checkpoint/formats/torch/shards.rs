@@ -120,6 +120,11 @@ fn read(folder: &Path, names: &[&String]) -> Result<Catalog> {
             ));
         }
     }
+    if let Some((key, name)) = lost_from_last_rank(&catalog, &numbers) {
+        let cause =
+            format_args!("every rank but the last has a piece of {key:?}: {name} is missing");
+        return Err(damaged(folder, cause));
+    }
     let path = folder.join(CONFIG);
     let config = path
         .exists()
@@ -179,5 +184,27 @@ fn first_absent(names: &[ShardName]) -> Option<String> {
     shard.or_else(|| {
         let part = skipped(|name| name.part, parts)?;
         Some(format!("shard-*-model-{part:05}-of-{parts:05}.safetensors"))
+    })
+}
+
+/// A tensor that lacks the last rank's piece, and the file that would hold it. That shows where the
+/// rank has other files. `names` are those of the catalog's files, if they are numbered.
+fn lost_from_last_rank<'a>(catalog: &'a Catalog, names: &[ShardName]) -> Option<(&'a str, String)> {
+    // On two ranks, what is left of a tensor looks like a whole replica.
+    let ranks = names.iter().map(|name| name.shard).max().filter(|&ranks| ranks > 2)?;
+    let of_last_rank = names.iter().filter(|name| name.shard == ranks);
+    let present: HashSet<_> = of_last_rank.map(|name| name.part).collect();
+    catalog.tensors.values().find_map(|tensor| {
+        let pieces = tensor.chunks.items();
+        let (first, chunk) = pieces.first()?;
+        let ShardName { part, parts, .. } = names[chunk.file];
+        let axis = (0..first.axes()).find(|&axis| first.shape[axis] < tensor.shape[axis])?;
+        let is_even = pieces.iter().all(|(rect, _)| rect.shape == first.shape);
+        // PyTorch cuts in runs of ⌈length / ranks⌉, so only short runs can leave the last rank
+        // none.
+        let is_short = first.shape[axis] < ranks;
+        let is_lost = pieces.len() == ranks - 1 && is_even && !is_short && !present.contains(&part);
+        let name = || format!("shard-{ranks:05}-model-{part:05}-of-{parts:05}.safetensors");
+        is_lost.then(|| (&*tensor.key, name()))
     })
 }
