@@ -60,7 +60,7 @@ fn checks_every_op() -> Outcome {
     let texts = [version, "checkpoint, cli", "SIMD level", " 0 failed"];
     let printed = expect(&mut Command::new(program()?), 0, &texts)?;
     for name in tools::op_names()? {
-        let rows = ["known answer", "formula"].map(|against| format!("\n{name} {against} ok"));
+        let rows = ["bit for bit", "within 2e-5"].map(|way| format!("\n{name} {way} ok"));
         ensure!(rows.iter().any(|row| printed.contains(row)), "{name} is not in:\n{printed}");
     }
     Ok(())
@@ -73,12 +73,15 @@ fn checks_each_simd_level() -> Outcome {
         expect(&mut command, status, &[text])
     };
     let printed = at("mmx", 1, "\nCPU missing: FUSED_MOE_SIMD is \"mmx\", but this build and CPU")?;
+    ensure!(printed.contains("The CPU was compared with nothing"), "{printed}");
     ensure!(printed.contains("\nzip on CPU: FUSED_MOE_SIMD is"), "{printed}");
     let levels = printed.lines().find_map(|line| line.strip_prefix("SIMD FUSED_MOE_SIMD can be "));
     let levels = Vec::from_iter(levels.unwrap_or_default().split(", "));
     ensure!(levels.len() > 1, "{printed}");
-    for level in levels {
-        at(&level.to_lowercase(), 0, &format!("\nCPU SIMD level {level},"))?;
+    for &level in &levels {
+        let printed = at(&level.to_lowercase(), 0, &format!("\nCPU SIMD level {level},"))?;
+        let other = if level == levels[0] { levels[levels.len() - 1] } else { levels[0] };
+        ensure!(printed.contains(&format!("own code for the SIMD level {other}.")), "{printed}");
     }
     Ok(())
 }
@@ -95,9 +98,26 @@ fn gives_cures_without_a_driver() -> Outcome {
     Ok(())
 }
 
+/// Only the process that has a SIMD level in its environment rounds upwards, which is the child.
 fn a_wrong_cpu_result_fails() -> Outcome {
-    let texts = ["\nzip known answer FAILED", "zip on CPU: the checksum is 7876f4db", " 1 failed"];
-    expect_of_damaged(["7876f4db", "00000000"], &texts)
+    const ROUND_UP: &str = "#include <fenv.h>\n#include <stdlib.h>\n\
+        __attribute__((constructor)) static void start(void) {\n\
+          if (getenv(\"FUSED_MOE_SIMD\")) fesetround(FE_UPWARD);\n}\n";
+    let folder = tempfile::tempdir()?;
+    let [source, library] = ["round_up.c", "round_up.so"].map(|name| folder.path().join(name));
+    fs::write(&source, ROUND_UP)?;
+    tools::run(
+        Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).arg("-lm"),
+    )?;
+    let mut command = Command::new(program()?);
+    command.env_remove("LD_LIBRARY_PATH").env_remove("FUSED_MOE_SIMD").env("LD_PRELOAD", library);
+    let texts = [
+        "\nunzip bit for bit ok",
+        "\nadamw bit for bit FAILED",
+        "adamw on CPU: value ",
+        "Do not train",
+    ];
+    expect(&mut command, 1, &texts).map(drop)
 }
 
 fn describes_and_checks_the_gpu(_: &Context, _: &Sim) -> Outcome {
@@ -123,9 +143,9 @@ fn describes_and_checks_the_gpu(_: &Context, _: &Sim) -> Outcome {
 /// The PTX lies in the program as text.
 fn a_wrong_kernel_fails(_: &Context, _: &Sim) -> Outcome {
     let texts = [
-        "\nunzip known answer ok ok",
-        "\nadamw known answer ok FAILED",
-        "\nswiglu formula ok FAILED",
+        "\nunzip bit for bit ok ok",
+        "\nadamw bit for bit ok FAILED",
+        "\nswiglu within 2e-5 ok FAILED",
         "adamw on GPU 0: value 0 is",
     ];
     expect_of_damaged(["mul.rn.f32", "add.rn.f32"], &texts)
@@ -137,7 +157,7 @@ fn a_wrong_gemm_is_an_error(_: &Context, _: &Sim) -> Outcome {
         "layer forward, bf16 on GPU 0: trying the Wgmma GEMM kernels for bf16",
         "the forward GEMM came out wrong on this GPU",
         "FUSED_MOE_GEMM=cublas",
-        "\nlayer forward, f32 formula ok ok",
+        "\nlayer forward, f32 within 2e-5 ok ok",
     ];
     expect_of_damaged(["setp.eq.u32 adds", "setp.ne.u32 adds"], &texts)
 }
@@ -174,8 +194,8 @@ fn a_check_that_cannot_run_is_no_pass(_: &Context, _: &Sim) -> Outcome {
     let printed = without_cublas()?;
     for text in [
         "cuBLAS missing: cuBLAS (libcublas) was not found: install",
-        "\nzip known answer ok ok",
-        "\nlayer forward, f32 formula ok not run\n",
+        "\nzip bit for bit ok ok",
+        "\nlayer forward, f32 within 2e-5 ok not run\n",
         " 0 failed.\n5 checks could not run",
     ] {
         ensure!(printed.contains(text), "{text:?} is not in:\n{printed}");
@@ -187,7 +207,7 @@ fn needs_no_cublas_by_default(_: &Context, _: &Sim) -> Outcome {
     without_cublas()?;
     let machine = tempfile::tempdir()?;
     let mut command = with_libraries(machine.path(), &[])?;
-    let texts = ["\ncuBLAS missing", "\nlayer forward, f32 formula ok ok\n"];
+    let texts = ["\ncuBLAS missing", "\nlayer forward, f32 within 2e-5 ok ok\n"];
     expect(command.env_remove("FUSED_MOE_GEMM"), 0, &texts).map(drop)
 }
 

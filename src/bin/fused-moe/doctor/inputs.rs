@@ -16,6 +16,7 @@ pub const SLOTS: [usize; 2] = [TOKENS, TOPK];
 pub const DENSE: [usize; 2] = [TOKENS, EXPERTS];
 pub const WIDE: [usize; 2] = [TOKENS, HIDDEN];
 pub const NARROW: [usize; 2] = [TOKENS, INNER];
+pub const WEIGHTS: [usize; 2] = [EXPERTS * INNER, HIDDEN];
 pub const COUNTS: [i32; EXPERTS] = [9, 14, 20, 3, 10, 11, 13, 0];
 
 /// Multiples of 1/64 in [−2, 2). They are exact in bf16, and f32 adds up a row's products of them
@@ -26,12 +27,8 @@ fn values(seed: u32, len: usize) -> Vec<f32> {
     states.map(|state| f32::from((state >> 24) as i8) / 64.0).collect()
 }
 
-pub fn values_f64(seed: u32, len: usize) -> Vec<f64> {
-    values(seed, len).into_iter().map(f64::from).collect()
-}
-
 /// Uneven, with some empty slots, and none for the last expert.
-pub fn ids() -> Vec<i32> {
+fn ids() -> Vec<i32> {
     let slots = |t: i32| [t * t % 7, if t % 5 == 0 { -1 } else { (t * t + 1 + t % 6) % 7 }];
     (0..TOKENS as i32).flat_map(slots).collect()
 }
@@ -107,7 +104,15 @@ impl<'a> Inputs<'a> {
 
     /// A plan of the ids, and its number of rows.
     pub fn plan(&self) -> Result<(Plan, usize)> {
-        let plan = ops::plan(self.ctx, &self.ids, PlanOptions::new(EXPERTS).alignment(4))?;
+        self.plan_with(PlanOptions::new(EXPERTS).alignment(4))
+    }
+
+    pub fn unpadded_plan(&self) -> Result<(Plan, usize)> {
+        self.plan_with(PlanOptions::new(EXPERTS))
+    }
+
+    fn plan_with(&self, options: PlanOptions) -> Result<(Plan, usize)> {
+        let plan = ops::plan(self.ctx, &self.ids, options)?;
         let rows = plan.read_rows(self.ctx)?;
         Ok((plan, rows))
     }

@@ -1,91 +1,187 @@
 //! `doctor`: the library's survey, and a quick check of each op on each device.
+//!
+//! A GPU is compared with the CPU, and the CPU with its own code for another SIMD level.
 
 mod checks;
 mod inputs;
+mod other_level;
 
-use checks::{Check, Found, Known};
-use fused_moe::{Context, Error, ErrorKind};
+use checks::{CHECKS, Check, Found};
+use fused_moe::{Context, ErrorKind, Finding};
 use inputs::Inputs;
 
 use crate::Outcome;
 use crate::text::{count, shown, table};
 
-pub fn run() -> Outcome {
-    let mut lines = survey();
-    let (mut header, mut notes) = (vec!["Self-check".to_owned(), "CPU against".into()], Vec::new());
-    let mut rows = Vec::from_iter(checks::all().map(|check| {
-        let against = if let Known::Crc(_) = check.known { "known answer" } else { "formula" };
-        vec![check.name.to_owned(), against.to_owned()]
-    }));
+/// The result that a device is compared with, or why there is none.
+type Wanted = Result<Vec<f32>, String>;
 
+enum Verdict {
+    Passed,
+    /// It gave a result, but there is nothing to compare that with.
+    OnlyRan,
+    Failed(String),
+    /// Something that it needs is missing.
+    NotRun(String),
+}
+
+/// A device, and a verdict for each check.
+struct Column {
+    device: String,
+    verdicts: Vec<Verdict>,
+}
+
+pub fn run() -> Outcome {
     let on_cpu = run_checks(&Context::cpu());
-    let against_known = |(check, found): (&Check, &Found)| match found {
-        Ok(found) => check.known.judge(found),
-        Err(error) => Verdict::of(error),
-    };
-    let mut devices =
-        vec![("CPU".to_owned(), checks::all().zip(&on_cpu).map(against_known).collect())];
-    let mut failed = 0;
+    if other_level::is_child() {
+        return Outcome { lines: vec![other_level::message(&on_cpu)], ..Outcome::default() };
+    }
+    let survey = fused_moe::survey();
+    let level = other_level::choose(&survey);
+    let mut columns = vec![cpu_column(&on_cpu, level)];
+    let mut notes = Vec::new();
+    let mut broken_gpus = 0;
     for ordinal in 0..Context::cuda_device_count().unwrap_or(0) {
         match Context::cuda(ordinal) {
-            Ok(ctx) => devices.push((format!("GPU {ordinal}"), against_cpu(&ctx, &on_cpu))),
+            Ok(gpu) => columns.push(gpu_column(&gpu, ordinal, &on_cpu)),
             Err(error) => {
-                failed += usize::from(error.kind() != ErrorKind::Unavailable);
+                broken_gpus += usize::from(error.kind() != ErrorKind::Unavailable);
                 notes.push(format!("GPU {ordinal} was not checked: {error}"));
             }
         }
     }
+    notes.extend(columns.iter().flat_map(Column::notes));
 
-    let mut passed = 0;
-    let mut not_run = 0;
-    for (device, verdicts) in &devices {
-        header.push(device.clone());
-        for ((check, row), verdict) in checks::all().zip(&mut rows).zip(verdicts) {
-            let (word, why) = match verdict {
-                Verdict::Passed => ("ok", None),
-                Verdict::Failed(why) => ("FAILED", Some(why)),
-                Verdict::NotRun(why) => ("not run", Some(why)),
-            };
-            passed += usize::from(matches!(verdict, Verdict::Passed));
-            failed += usize::from(matches!(verdict, Verdict::Failed(_)));
-            not_run += usize::from(matches!(verdict, Verdict::NotRun(_)));
-            row.push(word.to_owned());
-            notes.extend(why.map(|why| format!("{} on {device}: {why}", check.name)));
-        }
-    }
-    rows.insert(0, header);
+    let total = |is_counted: fn(&Verdict) -> bool| {
+        columns.iter().flat_map(|column| &column.verdicts).filter(|v| is_counted(v)).count()
+    };
+    let passed = total(|verdict| matches!(verdict, Verdict::Passed));
+    let failed = total(|verdict| matches!(verdict, Verdict::Failed(_))) + broken_gpus;
+    let not_run = total(|verdict| matches!(verdict, Verdict::NotRun(_)));
+
+    let mut lines = survey_table(&survey);
     lines.push(String::new());
-    lines.extend(table(&rows, &[]));
+    lines.extend(verdict_table(&columns));
     lines.push(String::new());
     lines.extend(notes.iter().map(|note| shown(note)));
-    lines.extend(summary(passed, failed, not_run, devices.len() > 1));
-    Outcome { lines, faults: Vec::new(), differs: failed + not_run > 0 }
-}
-
-fn survey() -> Vec<String> {
-    let row = |finding: fused_moe::Finding| {
-        let (mark, text) = match finding.found {
-            Ok(found) => ("", found),
-            Err(lack) => ("missing: ", lack.to_string()),
-        };
-        vec![finding.subject, format!("{mark}{}", shown(&text))]
-    };
-    table(&Vec::from_iter(fused_moe::survey().into_iter().map(row)), &[])
-}
-
-fn summary(passed: usize, failed: usize, not_run: usize, with_gpu: bool) -> Vec<String> {
-    let mut lines = vec![
-        "The CPU was compared with checksums of known answers, or with plain formulas in f64."
-            .into(),
-        match with_gpu {
-            true => {
-                "Each GPU was compared with the CPU, bit for bit where there is a known answer."
-            }
-            false => "No GPU was checked.",
+    lines.push(match level {
+        Some(level) => {
+            format!("The CPU was compared with its own code for the SIMD level {level}.")
         }
-        .into(),
-        format!("{} passed, {failed} failed.", count(passed, "check")),
-    ];
+        None => "The CPU was compared with nothing, for lack of a second SIMD level.".into(),
+    });
+    let with_gpu = columns.len() > 1;
+    lines.push(
+        if with_gpu { "Each GPU was compared with the CPU." } else { "No GPU was checked." }.into(),
+    );
+    lines.extend(summary(passed, failed, not_run));
+    Outcome { lines, differs: failed + not_run > 0, ..Outcome::default() }
+}
+
+fn run_checks(ctx: &Context) -> Vec<Found> {
+    let run = |check: &Check| {
+        // One check's fault must not fail the next.
+        ctx.clear_fault()?;
+        (check.run)(&Inputs::new(ctx)?)
+    };
+    CHECKS.iter().map(run).collect()
+}
+
+fn cpu_column(on_cpu: &[Found], level: Option<&str>) -> Column {
+    let other = level.map(|level| (level, other_level::results(level)));
+    let verdict = |(at, (check, found)): (usize, (&Check, &Found))| match &other {
+        None => judge(check, found, None),
+        Some((_, Err(why))) => Verdict::Failed(why.clone()),
+        Some((level, Ok(results))) => match &results[at] {
+            Ok(wanted) => judge(check, found, Some((level, wanted))),
+            Err(why) => Verdict::Failed(format!("at the SIMD level {level}: {why}")),
+        },
+    };
+    Column {
+        device: "CPU".into(),
+        verdicts: CHECKS.iter().zip(on_cpu).enumerate().map(verdict).collect(),
+    }
+}
+
+fn gpu_column(gpu: &Context, ordinal: usize, on_cpu: &[Found]) -> Column {
+    let verdict = |((check, found), wanted): ((&Check, Found), &Found)| {
+        judge(check, &found, wanted.as_deref().ok().map(|wanted| ("the CPU", wanted)))
+    };
+    let verdicts = CHECKS.iter().zip(run_checks(gpu)).zip(on_cpu).map(verdict).collect();
+    Column { device: format!("GPU {ordinal}"), verdicts }
+}
+
+/// `other` is the result to compare with, after the name of what gave it.
+fn judge(check: &Check, found: &Found, other: Option<(&str, &[f32])>) -> Verdict {
+    let found = match found {
+        Ok(found) => found,
+        Err(lack) if lack.kind() == ErrorKind::Unavailable => {
+            return Verdict::NotRun(lack.to_string());
+        }
+        Err(error) => return Verdict::Failed(error.to_string()),
+    };
+    let Some((other, wanted)) = other else { return Verdict::OnlyRan };
+    if found.len() != wanted.len() {
+        return Verdict::Failed(format!(
+            "{} values, but {other} gives {}",
+            found.len(),
+            wanted.len()
+        ));
+    }
+    let largest = wanted.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+    let agree = |(found, wanted): (&f32, &f32)| match check.tolerance {
+        Some(tolerance) => (found - wanted).abs() <= tolerance * largest,
+        None => found.to_bits() == wanted.to_bits(),
+    };
+    found.iter().zip(wanted).position(|pair| !agree(pair)).map_or(Verdict::Passed, |at| {
+        Verdict::Failed(format!(
+            "value {at} is {:?}, but {other} gives {:?}",
+            found[at], wanted[at]
+        ))
+    })
+}
+
+impl Column {
+    fn notes(&self) -> impl Iterator<Item = String> {
+        CHECKS.iter().zip(&self.verdicts).filter_map(|(check, verdict)| match verdict {
+            Verdict::Passed | Verdict::OnlyRan => None,
+            Verdict::Failed(why) | Verdict::NotRun(why) => {
+                Some(format!("{} on {}: {why}", check.name, self.device))
+            }
+        })
+    }
+}
+
+fn survey_table(survey: &[Finding]) -> Vec<String> {
+    let row = |finding: &Finding| {
+        let text = match &finding.found {
+            Ok(found) => shown(found),
+            Err(lack) => format!("missing: {}", shown(&lack.to_string())),
+        };
+        vec![finding.subject.clone(), text]
+    };
+    table(&Vec::from_iter(survey.iter().map(row)), &[])
+}
+
+fn verdict_table(columns: &[Column]) -> Vec<String> {
+    let mut header = vec!["Self-check".to_owned(), "Compared".into()];
+    header.extend(columns.iter().map(|column| column.device.clone()));
+    let mut rows = vec![header];
+    for (at, check) in CHECKS.iter().enumerate() {
+        let way = check.tolerance.map_or("bit for bit".into(), |share| format!("within {share:e}"));
+        let words = columns.iter().map(|column| match column.verdicts[at] {
+            Verdict::Passed => "ok",
+            Verdict::OnlyRan => "ran",
+            Verdict::Failed(_) => "FAILED",
+            Verdict::NotRun(_) => "not run",
+        });
+        rows.push([check.name, &way].into_iter().chain(words).map(String::from).collect());
+    }
+    table(&rows, &[])
+}
+
+fn summary(passed: usize, failed: usize, not_run: usize) -> Vec<String> {
+    let mut lines = vec![format!("{} passed, {failed} failed.", count(passed, "check"))];
     if not_run > 0 {
         let checks = count(not_run, "check");
         lines.push(format!("{checks} could not run, and nor can training. The cure is above."));
@@ -98,77 +194,4 @@ fn summary(passed: usize, failed: usize, not_run: usize, with_gpu: bool) -> Vec<
         );
     }
     lines
-}
-
-enum Verdict {
-    Passed,
-    Failed(String),
-    /// Something that it needs is missing.
-    NotRun(String),
-}
-
-impl Verdict {
-    fn of(error: &Error) -> Self {
-        match error.kind() {
-            ErrorKind::Unavailable => Self::NotRun(error.to_string()),
-            _ => Self::Failed(error.to_string()),
-        }
-    }
-
-    /// Equal bits are asked for if `tolerance`, a share of the largest wanted value, is `None`.
-    fn compare(found: &[f32], wanted: &[f32], whose: &str, tolerance: Option<f32>) -> Self {
-        if found.len() != wanted.len() {
-            return Self::Failed(format!("{} values, but {whose} {}", found.len(), wanted.len()));
-        }
-        let largest = wanted.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
-        let agree = |(found, wanted): (&f32, &f32)| match tolerance {
-            Some(tolerance) => (found - wanted).abs() <= tolerance * largest,
-            None => found.to_bits() == wanted.to_bits(),
-        };
-        found.iter().zip(wanted).position(|pair| !agree(pair)).map_or(Self::Passed, |at| {
-            Self::Failed(format!("value {at} is {:?}, but {whose} {:?}", found[at], wanted[at]))
-        })
-    }
-}
-
-impl Known {
-    fn judge(&self, found: &[f32]) -> Verdict {
-        match *self {
-            Self::Crc(wanted) => {
-                let bytes = Vec::from_iter(found.iter().flat_map(|value| value.to_le_bytes()));
-                match format!("{:08x}", crc_fast::crc32_iscsi(&bytes)) {
-                    crc if crc == wanted => Verdict::Passed,
-                    crc => Verdict::Failed(format!("the checksum is {crc}, not {wanted}")),
-                }
-            }
-            Self::Formula(formula, tolerance) => {
-                Verdict::compare(found, &formula(), "the formula gives", Some(tolerance))
-            }
-        }
-    }
-}
-
-fn run_checks(ctx: &Context) -> Vec<Found> {
-    let run = |check: &Check| {
-        // One check's fault must not fail the next.
-        ctx.clear_fault()?;
-        (check.run)(&Inputs::new(ctx)?)
-    };
-    checks::all().map(run).collect()
-}
-
-fn against_cpu(gpu: &Context, on_cpu: &[Found]) -> Vec<Verdict> {
-    let judge = |((check, found), wanted): ((&Check, Found), &Found)| {
-        // Each device may be off by the tolerance.
-        let tolerance = match check.known {
-            Known::Crc(_) => None,
-            Known::Formula(_, tolerance) => Some(2.0 * tolerance),
-        };
-        match (found, wanted) {
-            (Ok(found), Ok(wanted)) => Verdict::compare(&found, wanted, "the CPU gives", tolerance),
-            (Ok(found), Err(_)) => check.known.judge(&found),
-            (Err(error), _) => Verdict::of(&error),
-        }
-    };
-    checks::all().zip(run_checks(gpu)).zip(on_cpu).map(judge).collect()
 }
