@@ -36,19 +36,21 @@ export FUSED_MOE_CUDA_ARCHS=${FUSED_MOE_CUDA_ARCHS-90}
 # Prints the optional Cargo features that this machine can build and test. Each change of features
 # compiles everything again, so a script uses this one set throughout.
 usable_features() {
+  # Tests also run the CPU kernels as scalar code, of which other builds are spared a copy.
+  local plain=fearless_simd/force_support_fallback
   if command -v mpirun >/dev/null && echo '#include <mpi.h>' | mpicc -E -x c - &>/dev/null; then
-    echo candle,mpi,nccl
+    echo "candle,mpi,nccl,$plain"
   elif [[ ${FUSED_MOE_REQUIRE_MPI-} == 1 ]]; then
     echo "error: FUSED_MOE_REQUIRE_MPI is set, but mpirun, mpicc or mpi.h was not found" >&2
     return 1
   else
     echo "MPI is left out: it needs mpirun, mpicc and mpi.h (Debian: libopenmpi-dev openmpi-bin)" >&2
-    echo candle,nccl
+    echo "candle,nccl,$plain"
   fi
 }
 
 # Prints the SIMD levels that FUSED_MOE_SIMD can name, one a line and the best last. The arguments
-# run the `fused-moe` command. Only that of `cargo test` has the plain level.
+# run the `fused-moe` command. Only a build with `usable_features` has the plain level.
 simd_levels() {
   local report
   report=$(env -u FUSED_MOE_SIMD "$@" doctor) || {

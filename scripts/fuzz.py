@@ -1,5 +1,11 @@
 #!/usr/bin/env python3
-"""Seeds the corpus of each fuzz target from tests/data, and runs it. This needs cargo-fuzz."""
+"""Seeds the corpus of each fuzz target from tests/data, and runs it. This needs cargo-fuzz.
+
+fuzz/ has a target for each reader: aoa, archive, layout, manifest, pickle and safetensors. Stable
+Rust is enough. A target fails on a panic, an overflow, a control character in a message, a minute
+for one input, or 2 GB of memory, and the input is kept in fuzz/artifacts. With FUZZ_EXPLAIN=1, a
+target prints why it refuses an input, which shows how far a seed gets.
+"""
 
 import argparse
 import io

@@ -7,11 +7,12 @@ use anyhow::{Context as _, Result, ensure};
 use fused_moe::Context;
 
 use crate::Compare;
-use crate::case::Case;
-use crate::harness::{Driver, Mode, Prepare, all_shapes, kind};
+use crate::common::probe::Call;
+use crate::harness::{Mode, all_shapes, kind};
 use crate::peer::Peer;
 use crate::report::{Line, Report, Theirs};
 use crate::stopwatch::Stopwatch;
+use crate::table::bench::{Benchmark, Driver};
 
 const TURNS: usize = 3;
 /// A turn of ours has at least so many calls, and a turn of either side lasts at least so long.
@@ -30,10 +31,13 @@ struct Comparison<'a> {
 
 pub fn run(devices: &[Context], args: &Compare) -> Result<()> {
     let deadline = args.peer_seconds.map(|seconds| Instant::now() + Duration::from_secs(seconds));
-    let (mut rows, mut cases, mut failures) = (Vec::new(), 0, 0);
+    let mut rows = Vec::new();
+    let mut cases = 0;
+    let mut failures = 0;
     let mode = if args.small { Mode::Test } else { Mode::Measure };
     for ctx in devices {
-        let (stopwatch, report) = (Stopwatch::new(ctx, Mode::Measure)?, Report::new(ctx));
+        let stopwatch = Stopwatch::new(ctx, Mode::Measure)?;
+        let report = Report::new(ctx);
         let peer = args.python.as_ref().zip(args.peer.as_ref());
         let peer = peer.map(|(python, script)| Peer::new(python, script, kind(ctx), deadline));
         let mut comparison = Comparison { ctx, args, stopwatch, peer, report, earlier_rows: &rows };
@@ -42,7 +46,8 @@ pub fn run(devices: &[Context], args: &Compare) -> Result<()> {
         report.torch = peer.and_then(|peer| peer.version.clone());
         print!("{report}");
         rows.extend(report.json());
-        (cases, failures) = (cases + report.len(), failures + report.failures().count());
+        cases += report.len();
+        failures += report.failures().count();
     }
     args.pick.expect_some(cases)?;
     write_json(args, &rows)?;
@@ -61,25 +66,26 @@ impl Driver for Comparison<'_> {
         self.peer.is_some()
     }
 
-    fn run(&mut self, name: &str, mut case: Case, prepare: &Prepare<'_>) -> Result<()> {
-        if !self.args.pick.matches(self.ctx, name) {
-            return Ok(());
-        }
-        let mut theirs = match (&mut self.peer, case.peer.take()) {
-            (Some(peer), Some(request)) => peer.prepare(&case.form, request),
+    fn picks(&self, name: &str, _: &Benchmark) -> bool {
+        self.args.pick.matches(self.ctx, name)
+    }
+
+    fn measure(&mut self, name: &str, mut benchmark: Benchmark, call: &mut Call<'_>) -> Result<()> {
+        let mut theirs = match (&mut self.peer, benchmark.peer.take()) {
+            (Some(peer), Some(request)) => peer.prepare(&benchmark.form, request),
             _ => Theirs::None,
         };
-        let (mut call, mut samples) = (prepare()?, Vec::new());
+        let mut samples = Vec::new();
         for turn in 1..=TURNS {
             let start = Instant::now();
             while samples.len() < turn * CALLS || start.elapsed() < TURN {
-                samples.push(self.stopwatch.sample(&mut *call, case.bytes)?);
+                samples.push(self.stopwatch.sample(&mut *call, benchmark.bytes)?);
             }
             if let Some(peer) = &mut self.peer {
                 peer.time(TURN, &mut theirs);
             }
         }
-        eprintln!("{}", self.report.push(Line::new(name, case, &samples, theirs)));
+        eprintln!("{}", self.report.push(Line::new(name, benchmark, &samples, theirs)));
         if self.args.as_they_come {
             let rows = self.earlier_rows.iter().cloned().chain(self.report.json());
             write_json(self.args, &Vec::from_iter(rows))?;

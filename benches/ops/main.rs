@@ -1,47 +1,51 @@
 //! Times every op on every device that is present, each beside a plain copy of as many bytes.
 //!
-//! `cargo bench --bench ops -- cuda` picks by name, under criterion. With `--test` each benchmark
-//! runs once, small and untimed, which is all that ever happens on the simulator. `scripts/bench`
-//! uses the commands below. See `docs/performance.md`.
+//! `cargo bench --bench ops -- cuda` picks by name. With `--test` each benchmark runs once, small and
+//! untimed, which is all that ever happens on the simulator. `scripts/bench` uses the commands below.
+//! The benchmarks themselves are rows of `tests/table`. See `docs/performance.md`.
 
-mod adamw;
-mod alone;
-mod balance;
-mod case;
+#[path = "../../tests/common/mod.rs"]
+mod common;
+#[allow(dead_code, reason = "no value is verified here")]
+#[path = "../../tests/reference/mod.rs"]
+mod reference;
+#[path = "../../tests/table/mod.rs"]
+mod table;
+
 mod compare;
-mod data;
-mod dispatch;
-mod gemm;
 #[path = "../common/growth.rs"]
 mod growth;
 mod harness;
-mod loss;
 #[path = "../common/measure.rs"]
 mod measure;
 mod peer;
-mod placement;
-mod plan;
-mod quantize;
 mod report;
-mod router;
 mod scale;
-mod shapes;
 mod stopwatch;
-mod subbatch;
 mod sweep;
-mod swiglu;
-mod swiglu_bwd;
+mod untimed;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::{Args, Parser};
+use clap::{Args, Parser, Subcommand};
 use fused_moe::{Context, ErrorKind};
 use harness::{Mode, kind};
 use regex::Regex;
 
-/// These are flags and not words, which criterion would take for a filter.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Runs each benchmark once, small and untimed
+    #[arg(long)]
+    test: bool,
+    #[command(flatten)]
+    pick: Pick,
+}
+
+#[derive(Subcommand)]
 enum Command {
     /// Times the ops, a plain copy and PyTorch in turns
     #[command(long_flag = "compare")]
@@ -78,6 +82,20 @@ struct Compare {
     pick: Pick,
 }
 
+impl Compare {
+    fn without_peer(pick: Pick) -> Self {
+        Self {
+            python: None,
+            peer: None,
+            peer_seconds: None,
+            small: false,
+            json: None,
+            as_they_come: false,
+            pick,
+        }
+    }
+}
+
 #[derive(Args)]
 struct Pick {
     /// A regular expression, sought in names such as "cpu/zip/bf16, weighted @ Qwen3-30B, skewed"
@@ -100,17 +118,14 @@ impl Pick {
 }
 
 fn main() -> Result<()> {
-    if !std::env::args_os()
-        .nth(1)
-        .is_some_and(|first| ["--compare", "--scale", "--sweep"].iter().any(|&flag| first == flag))
-    {
-        let mode = Mode::from_args();
-        return alone::run(&devices(mode)?, mode);
-    }
-    match Command::parse() {
-        Command::Compare(args) => compare::run(&devices(Mode::Measure)?, &args),
-        Command::Scale(pick) => scale::run(&devices(Mode::Measure)?, &pick),
-        Command::Sweep(pick) => sweep::run(&pick),
+    let Cli { command, test, pick } = Cli::parse();
+    match command {
+        Some(Command::Compare(args)) => compare::run(&devices(Mode::Measure)?, &args),
+        Some(Command::Scale(pick)) => scale::run(&devices(Mode::Measure)?, &pick),
+        Some(Command::Sweep(pick)) => sweep::run(&pick),
+        // `cargo test` does not pass `--bench`.
+        None if test || !pick.bench => untimed::run(&devices(Mode::Test)?, &pick),
+        None => compare::run(&devices(Mode::Measure)?, &Compare::without_peer(pick)),
     }
 }
 

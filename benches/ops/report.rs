@@ -6,10 +6,10 @@ use std::fmt;
 use fused_moe::Context;
 use serde::Serialize;
 
-use crate::case::{Case, Targets};
 use crate::harness::kind;
 use crate::measure::median;
 use crate::stopwatch::Sample;
+use crate::table::bench::{Benchmark, Targets};
 
 /// How many times as fast as PyTorch the CPU's bulk ops should be, in the geometric mean.
 const MEAN_TARGET: f64 = 2.0;
@@ -29,7 +29,7 @@ pub enum Theirs {
 /// Medians of one op's samples.
 pub struct Line {
     name: String,
-    case: Case,
+    benchmark: Benchmark,
     op_seconds: f64,
     copy_seconds: f64,
     theirs: Theirs,
@@ -37,10 +37,10 @@ pub struct Line {
 
 impl Line {
     /// There is at least one sample.
-    pub fn new(name: &str, case: Case, samples: &[Sample], theirs: Theirs) -> Self {
+    pub fn new(name: &str, benchmark: Benchmark, samples: &[Sample], theirs: Theirs) -> Self {
         let op_seconds = median(samples.iter().map(|sample| sample.op.as_secs_f64()));
         let copy_seconds = median(samples.iter().map(|sample| sample.copy.as_secs_f64()));
-        Self { name: name.to_owned(), case, op_seconds, copy_seconds, theirs }
+        Self { name: name.to_owned(), benchmark, op_seconds, copy_seconds, theirs }
     }
 
     fn peer_seconds(&self) -> Option<f64> {
@@ -53,13 +53,13 @@ impl Line {
     }
 
     fn gbps(&self, seconds: f64) -> f64 {
-        self.case.bytes as f64 / seconds / 1e9
+        self.benchmark.bytes as f64 / seconds / 1e9
     }
 
     /// Each target that could be checked, and whether it is met.
     fn verdicts(&self, device: &str) -> Vec<(String, bool)> {
         let Targets { copy, peer, most_micros } =
-            if device == "cpu" { self.case.cpu } else { self.case.h100 };
+            if device == "cpu" { self.benchmark.cpu } else { self.benchmark.h100 };
         let share = self.copy_seconds / self.op_seconds;
         let verdicts = [
             copy.map(|least| (format!("{:.0}% of the copy", 100.0 * least), share >= least)),
@@ -121,7 +121,7 @@ impl Report {
             let row = Row {
                 op: &line.name,
                 device: self.device,
-                bulk: line.case.bulk,
+                bulk: line.benchmark.bulk,
                 gbps: line.gbps(line.op_seconds),
                 copy_gbps: line.gbps(line.copy_seconds),
                 peer_gbps: line.peer_seconds().map(|seconds| line.gbps(seconds)),
@@ -155,7 +155,7 @@ impl Report {
         format!(
             "| {:<66} | {:>6.1} | {:>8.1} | {:>7.2} | {:>7.1} | {:>6.0}% | {peer:>7} | {:>7} | {:<42} | {way} |",
             line.name,
-            line.case.bytes as f64 / 1e6,
+            line.benchmark.bytes as f64 / 1e6,
             1e6 * line.op_seconds,
             line.gbps(line.op_seconds),
             line.gbps(line.copy_seconds),
@@ -173,7 +173,7 @@ impl Report {
         for (target, [missed, met]) in tallies {
             writeln!(f, "- Target of {target}: met by {met} of {} cases.", met + missed)?;
         }
-        let bulk = self.lines.iter().filter(|line| line.case.bulk);
+        let bulk = self.lines.iter().filter(|line| line.benchmark.bulk);
         let logs: Vec<_> = bulk.filter_map(Line::speedup).map(f64::ln).collect();
         if !logs.is_empty() {
             let mean = (logs.iter().sum::<f64>() / logs.len() as f64).exp();

@@ -9,8 +9,8 @@ use cudarc::driver::{CudaEvent, CudaSlice, CudaStream};
 use fused_moe::{Context, Matrix, cudarc_0_19};
 use rayon::prelude::*;
 
-use crate::data::gaussian;
-use crate::harness::{Call, Mode};
+use crate::common::probe::fill_gaussian;
+use crate::harness::Mode;
 
 /// One call of an op, and the copy that followed it.
 #[derive(Clone, Copy)]
@@ -33,22 +33,24 @@ pub struct Stopwatch<'a> {
 impl<'a> Stopwatch<'a> {
     pub fn new(ctx: &'a Context, mode: Mode) -> Result<Self> {
         let timer = ctx.is_cuda().then(|| EventTimer::new(ctx, mode)).transpose()?;
-        let (from, to) = (gaussian(ctx, [1, ROW])?, gaussian(ctx, [1, ROW])?);
-        Ok(Self { ctx, timer, from, to })
+        Ok(Self { ctx, timer, from: buffer(ctx, 1)?, to: buffer(ctx, 1)? })
     }
 
     /// The copy reads half of `bytes` and writes the other half.
-    pub fn sample(&mut self, call: impl Call, bytes: usize) -> Result<Sample> {
+    pub fn sample(
+        &mut self,
+        call: impl FnMut() -> fused_moe::Result<()>,
+        bytes: usize,
+    ) -> Result<Sample> {
         let rows = bytes.div_ceil(2 * ROW * size_of::<f32>());
         if self.from.rows() < rows {
-            // Pages of zeros would not be mapped yet.
-            self.from = gaussian(self.ctx, [rows, ROW])?;
-            self.to = gaussian(self.ctx, [rows, ROW])?;
+            self.from = buffer(self.ctx, rows)?;
+            self.to = buffer(self.ctx, rows)?;
         }
         Ok(Sample { op: self.time(call)?, copy: self.time_copy(rows)? })
     }
 
-    pub fn time(&mut self, call: impl Call) -> Result<Duration> {
+    pub fn time(&mut self, call: impl FnMut() -> fused_moe::Result<()>) -> Result<Duration> {
         match &mut self.timer {
             Some(timer) => timer.time(call),
             None => by_clock(call),
@@ -75,7 +77,14 @@ impl<'a> Stopwatch<'a> {
     }
 }
 
-fn by_clock(mut call: impl Call) -> Result<Duration> {
+/// Pages of zeros would not be mapped yet.
+fn buffer(ctx: &Context, rows: usize) -> Result<Matrix<f32>> {
+    let mut buffer = Matrix::zeros(ctx, [rows, ROW])?;
+    fill_gaussian(ctx, buffer.view_mut())?;
+    Ok(buffer)
+}
+
+fn by_clock(mut call: impl FnMut() -> fused_moe::Result<()>) -> Result<Duration> {
     let start = Instant::now();
     call()?;
     Ok(start.elapsed())
@@ -106,7 +115,7 @@ impl<'a> EventTimer<'a> {
         })
     }
 
-    fn time(&mut self, mut call: impl Call) -> Result<Duration> {
+    fn time(&mut self, mut call: impl FnMut() -> fused_moe::Result<()>) -> Result<Duration> {
         let [start, end] = &self.events;
         self.stream.memset_zeros(&mut self.flush)?;
         start.record(self.stream)?;

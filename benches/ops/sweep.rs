@@ -8,10 +8,11 @@ use anyhow::{Result, ensure};
 use fused_moe::Context;
 
 use crate::Pick;
-use crate::case::{Case, Reach};
-use crate::harness::{Driver, Mode, Prepare, one_shape};
-use crate::shapes::Sizes;
+use crate::common::probe::Call;
+use crate::harness::Mode;
 use crate::stopwatch::Stopwatch;
+use crate::table::bench::{Benchmark, Driver, Reach, run_all};
+use crate::table::models::Sizes;
 
 const ROUNDS: usize = 7;
 /// A shape wins only if it takes less than this share of the usual one's time.
@@ -38,10 +39,10 @@ pub fn run(pick: &Pick) -> Result<()> {
     let mut sweep = Sweep { ctx, pick, shapes, stopwatch, cases: 0 };
     if timed {
         // The longest rows and the shortest.
-        one_shape(ctx, Sizes::MODELS[0].times(2), Reach::FirstModel, &mut sweep)?;
-        one_shape(ctx, Sizes::MODELS[1].times(2), Reach::AllModels, &mut sweep)?;
+        run_all(ctx, Sizes::MODELS[0].times(2), Reach::FirstModel, &mut sweep)?;
+        run_all(ctx, Sizes::MODELS[1].times(2), Reach::AllModels, &mut sweep)?;
     } else {
-        one_shape(ctx, Sizes::SMALL, Reach::FirstModel, &mut sweep)?;
+        run_all(ctx, Sizes::SMALL, Reach::FirstModel, &mut sweep)?;
     }
     pick.expect_some(sweep.cases)?;
     println!("\nSwept {} ops in {} shapes.", sweep.cases, sweep.shapes.len());
@@ -49,11 +50,11 @@ pub fn run(pick: &Pick) -> Result<()> {
 }
 
 impl Driver for Sweep<'_> {
-    fn run(&mut self, name: &str, case: Case, prepare: &Prepare<'_>) -> Result<()> {
-        if !case.whole_rows || !self.pick.matches(self.ctx, name) {
-            return Ok(());
-        }
-        let mut call = prepare()?;
+    fn picks(&self, name: &str, benchmark: &Benchmark) -> bool {
+        benchmark.whole_rows && self.pick.matches(self.ctx, name)
+    }
+
+    fn measure(&mut self, name: &str, _: Benchmark, call: &mut Call<'_>) -> Result<()> {
         // The shapes take turns, so that a drifting clock treats them alike.
         let mut times = vec![Vec::new(); self.shapes.len()];
         for _ in 0..if self.stopwatch.is_some() { ROUNDS } else { 1 } {

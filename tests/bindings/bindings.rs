@@ -1,20 +1,16 @@
-//! The committed Rust form of each header in `cuda/abi`.
+//! The committed Rust form of each header in `cuda/abi`. `FUSED_MOE_BLESS=1` rewrites it.
+//!
+//! bindgen needs libclang, which `scripts/env.sh` installs.
 
 use std::fs;
 use std::path::Path;
 
-use anyhow::ensure;
-
-use crate::common::{Outcome, setting, tests, tools};
-
-tests! {
-    no_device: match_the_headers;
-}
+use anyhow::{Result, ensure};
 
 /// The header that the families' headers include.
 const SHARED: &str = "shared";
 
-fn generate(header: &Path, name: &str) -> Outcome<String> {
+fn generate(header: &Path, name: &str) -> Result<String> {
     let builder = bindgen::builder()
         .header(header.to_string_lossy())
         .clang_arg("-ffreestanding")
@@ -38,11 +34,11 @@ fn generate(header: &Path, name: &str) -> Outcome<String> {
     Ok(builder.generate()?.to_string())
 }
 
-fn match_the_headers() -> Outcome {
-    let source = tools::source_file("src")?;
-    // bindgen's only way to say that there is no libclang is to panic.
-    std::panic::catch_unwind(bindgen::clang_version).map_err(|_| tools::missing("libclang"))?;
-    for entry in tools::source_file("cuda/abi")?.read_dir()? {
+#[test]
+fn bindings_match_the_headers() -> Result<()> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?;
+    let source = root.join("src");
+    for entry in root.join("cuda/abi").read_dir()? {
         let header = entry?.path();
         let file = header.file_name().unwrap_or_default().to_string_lossy();
         let Some(name) = file.strip_suffix(".h") else { continue };
@@ -50,8 +46,9 @@ fn match_the_headers() -> Outcome {
             SHARED => source.join("device/cuda"),
             family => source.join("ops").join(family),
         };
-        let (committed, fresh) = (folder.join("abi.rs"), generate(&header, name)?);
-        if setting("FUSED_MOE_BLESS").is_some_and(|value| value == "1") {
+        let committed = folder.join("abi.rs");
+        let fresh = generate(&header, name)?;
+        if std::env::var_os("FUSED_MOE_BLESS").is_some_and(|value| value == "1") {
             fs::create_dir_all(&folder)?;
             fs::write(&committed, &fresh)?;
         }

@@ -40,6 +40,15 @@ impl Array {
         Self::from_fn(dtype, shape, |_, _| !0)
     }
 
+    /// A type and a shape without values, which is cheap at any size. See [`probe`](super::probe).
+    pub fn blank(dtype: DType, [rows, cols]: [usize; 2]) -> Self {
+        Self { dtype, cols, bits: vec![Vec::new(); rows] }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.bits.first().is_some_and(|row| row.len() < self.cols)
+    }
+
     /// Rounds each value to f32, bf16 or FP8.
     pub fn of_floats(dtype: DType, cols: usize, rows: &[Vec<f32>]) -> Self {
         Self::from_fn(dtype, [rows.len(), cols], |r, c| formats::encode(dtype, rows[r][c]).into())

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use fused_moe::{Context, ErrorKind};
 use libtest_mimic::{Arguments, Completion, Trial};
 
-use super::{Sim, setting};
+use super::{Sim, cases_setting, setting};
 
 /// What a test returns. It may also panic.
 pub type Outcome<T = ()> = anyhow::Result<T>;
@@ -122,7 +122,7 @@ impl Suite {
         }));
     }
 
-    /// Sets the test that starts when all others are done. A filter makes it ignored.
+    /// Sets the test that starts when all others are done. It needs a run of every test.
     pub fn closing(&mut self, name: &str, test: fn() -> Outcome) {
         self.closing = Some((name.to_owned(), test));
     }
@@ -137,6 +137,7 @@ impl Suite {
     }
 
     fn new(pending: mpsc::Sender<()>) -> Result<Self, String> {
+        cases_setting()?;
         let cuda = match Context::cuda(0) {
             Ok(ctx) => Ok(ctx.device_name().to_owned()),
             Err(error) if error.kind() == ErrorKind::Unavailable => Err(error.to_string()),
@@ -203,12 +204,28 @@ pub fn main(modules: &[fn(&mut Suite)]) -> ExitCode {
     modules.iter().for_each(|register| register(&mut suite));
     let Suite { mut trials, closing, pending, .. } = suite;
     drop(pending);
-    let filtered = arguments.filter.is_some() || !arguments.skip.is_empty();
-    trials.extend(closing.map(|(name, test)| {
-        trial(&name, move || {
+    let mut hidden = None;
+    if let Some((name, test)) = closing {
+        let left_out = trials.iter().filter(|trial| arguments.is_filtered_out(trial)).count();
+        let is_alone = left_out == trials.len();
+        let reason = format!("it needs a run of every test, and {left_out} are filtered out");
+        hidden = (left_out > 0).then(|| format!("note: {name} was NOT checked: {reason}"));
+        trials.push(trial(&name, move || {
             all_done.iter().for_each(drop);
-            if filtered { Err(skip("needs a run of every test")) } else { test() }
-        })
-    }));
-    libtest_mimic::run(&arguments, trials).exit_code()
+            match left_out {
+                0 => test(),
+                // Whoever asks for this test alone must not read "ok".
+                _ if is_alone => Err(anyhow::anyhow!(reason)),
+                _ => Err(skip(reason)),
+            }
+        }));
+    }
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    if !arguments.list {
+        if conclusion.num_passed + conclusion.num_failed == 0 {
+            println!("note: NO test of this program has run");
+        }
+        hidden.iter().for_each(|note| println!("{note}"));
+    }
+    conclusion.exit_code()
 }

@@ -1,9 +1,13 @@
 //! Puts an op's operands on a device, in awkward places and between guard bytes.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use anyhow::bail;
 use fastrand::Rng;
 use fused_moe::{Context, DType, Element, Error, Matrix, View, ViewMut};
 
+use super::probe::{Notes, Probe, Purpose, fill_gaussian};
 use super::{Array, Outcome};
 
 /// Evaluates an expression with each name standing for the type that its `DType` names.
@@ -57,7 +61,9 @@ pub struct Stage<'a> {
     pub rng: Rng,
     /// If this is a list, faults are expected: they are added to it, and the op's output is read.
     pub faults: Option<Vec<Error>>,
-    placement: Placement,
+    pub probe: Option<Probe<'a>>,
+    pub notes: Notes,
+    pub(super) placement: Placement,
 }
 
 /// Around inputs: huge as f32 and bf16, NaN as e4m3, and out of range as an index.
@@ -67,7 +73,8 @@ const GUARD: u8 = 0xA5;
 
 impl<'a> Stage<'a> {
     pub fn new(ctx: &'a Context, placement: Placement, seed: u64) -> Self {
-        Self { ctx, rng: Rng::with_seed(seed), faults: None, placement }
+        let rng = Rng::with_seed(seed);
+        Self { ctx, rng, faults: None, probe: None, notes: Notes::default(), placement }
     }
 
     pub fn tight(ctx: &'a Context) -> Self {
@@ -93,11 +100,50 @@ impl<'a> Stage<'a> {
 
     /// A dirty output.
     pub fn output(&mut self, dtype: DType, shape: [usize; 2]) -> Outcome<Placed> {
-        self.in_place(&Array::dirty(dtype, shape))
+        if self.probe.is_none() {
+            return self.in_place(&Array::dirty(dtype, shape));
+        }
+        let (ctx, shape) = self.next_operand(shape);
+        self.watched(Placed::zeros(ctx, dtype, shape)?)
+    }
+
+    /// An operand that may be left out.
+    pub fn optional_input(&mut self, name: &str, array: Option<&Array>) -> Outcome<Option<Placed>> {
+        array.map(|array| self.named(name).input(array)).transpose()
+    }
+
+    fn place_for_probe(&mut self, array: &Array) -> Outcome<Placed> {
+        let (ctx, shape) = self.next_operand(array.shape());
+        if shape == array.shape() && !array.is_blank() {
+            return self.watched(Stage::tight(ctx).in_place(array)?);
+        }
+        let mut placed = Placed::zeros(ctx, array.dtype, shape)?;
+        if self.fills_blanks() && matches!(array.dtype, DType::F32 | DType::BF16) {
+            typed!(float T = array.dtype => fill_gaussian(ctx, placed.view_mut::<T>()))?;
+        }
+        self.watched(placed)
+    }
+
+    pub(super) fn fills_blanks(&self) -> bool {
+        !matches!(self.purpose(), Some(Purpose::Traffic))
+    }
+
+    /// Makes it an operand of a probe, which reads no results.
+    pub(super) fn watched(&self, mut placed: Placed) -> Outcome<Placed> {
+        placed.is_probed = true;
+        if let Some(Purpose::Arguments(_)) = self.purpose() {
+            let before = placed.memory.to_vec(&placed.ctx)?;
+            placed.witness = Some((before, self.notes.written.clone()));
+        }
+        Ok(placed)
     }
 
     fn place(&mut self, array: &Array, guard: u8) -> Outcome<Placed> {
-        let (aligned, odd) = (16 * self.rng.usize(1..3), 1 + 2 * self.rng.usize(..2));
+        if self.probe.is_some() {
+            return self.place_for_probe(array);
+        }
+        let aligned = 16 * self.rng.usize(1..3);
+        let odd = 1 + 2 * self.rng.usize(..2);
         let [offset, gap] = match self.placement {
             Placement::Tight => [0, 0],
             Placement::Strided => [aligned, aligned],
@@ -106,16 +152,25 @@ impl<'a> Stage<'a> {
         };
         let margin = if self.placement == Placement::Tight && self.ctx.is_cuda() { 0 } else { 64 };
         let size = array.dtype.size();
-        let (start, stride) = (margin + offset * size, (array.cols + gap) * size);
+        let start = margin + offset * size;
+        let stride = (array.cols + gap) * size;
         let mut bytes = vec![guard; start + array.rows() * stride + margin];
         for (r, row) in array.bits.iter().enumerate() {
             for (element, bits) in bytes[start + r * stride..].chunks_exact_mut(size).zip(row) {
                 element.copy_from_slice(&bits.to_le_bytes()[..size]);
             }
         }
-        let memory = Matrix::from_slice(self.ctx, &bytes, [1, bytes.len()])?;
-        let (ctx, dtype, shape) = (self.ctx.clone(), array.dtype, array.shape());
-        Ok(Placed { ctx, memory, dtype, shape, start, stride, guard })
+        Ok(Placed {
+            ctx: self.ctx.clone(),
+            memory: Matrix::from_slice(self.ctx, &bytes, [1, bytes.len()])?,
+            dtype: array.dtype,
+            shape: array.shape(),
+            start,
+            stride,
+            guard,
+            is_probed: false,
+            witness: None,
+        })
     }
 }
 
@@ -129,6 +184,18 @@ pub struct Placed {
     start: usize,
     stride: usize,
     guard: u8,
+    pub(super) is_probed: bool,
+    /// Its bytes before the call, and a flag that dropping it raises if they have changed.
+    witness: Option<(Vec<u8>, Arc<AtomicBool>)>,
+}
+
+impl Drop for Placed {
+    fn drop(&mut self) {
+        if let Some((before, written)) = &self.witness {
+            let is_intact = self.memory.to_vec(&self.ctx).is_ok_and(|now| now == *before);
+            written.fetch_or(!is_intact, Ordering::Relaxed);
+        }
+    }
 }
 
 /// Narrows a view of the whole allocation down to the matrix.
@@ -143,6 +210,22 @@ macro_rules! narrow {
 }
 
 impl Placed {
+    /// Laid out as a [`Matrix`] is.
+    pub(super) fn zeros(ctx: &Context, dtype: DType, shape: [usize; 2]) -> Outcome<Self> {
+        let stride = shape[1] * dtype.size();
+        Ok(Self {
+            ctx: ctx.clone(),
+            memory: Matrix::zeros(ctx, [1, shape[0] * stride])?,
+            dtype,
+            shape,
+            start: 0,
+            stride,
+            guard: GUARD,
+            is_probed: false,
+            witness: None,
+        })
+    }
+
     pub fn view<T: Element>(&self) -> View<'_, T> {
         narrow!(self, view)
     }
@@ -153,6 +236,9 @@ impl Placed {
 
     /// Reads the matrix back, and fails if a byte around it or between its rows has changed.
     pub fn read(&self) -> Outcome<Array> {
+        if self.is_probed {
+            return Ok(Array::blank(self.dtype, self.shape));
+        }
         let mut bytes = self.memory.to_vec(&self.ctx)?;
         let mut inside = Vec::new();
         for r in 0..self.shape[0] {

@@ -1,83 +1,17 @@
 //! `count_experts`, `update_bias` and `drop_over_capacity`.
 
-use fastrand::Rng;
 use fused_moe::DType::{F32, I32, I64};
 use fused_moe::ops::{self, DropOptions};
 use fused_moe::{Context, Matrix};
 
-use crate::cases::{Case, for_all};
-use crate::common::ops::{Reference, Routing};
+use crate::common::ops::Routing;
 use crate::common::routing::{Limit, RoutingOps};
 use crate::common::{Array, Outcome, Stage, tests};
-use crate::random::{self, pick, signed};
-use crate::router::any_padding;
+use crate::random;
 
 tests! {
-    every_device: counts_match_the_reference, the_bias_update_matches_the_reference,
-        the_drop_matches_the_reference, most_experts_and_slots, more_than_65535_tokens,
-        the_sign_of_the_bias_update_is_exact, the_capacity_is_exact,
-        a_drop_keeps_within_a_plan_that_overflowed;
-}
-
-/// The whole batch, or a length that need not divide it.
-pub fn any_sequence(rng: &mut Rng, tokens: usize) -> Option<usize> {
-    let length = rng.usize(1..tokens + 3);
-    pick(rng, &[None, None, Some(1), Some(length), Some(length), Some(usize::MAX)])
-}
-
-pub fn check_counts(stage: &mut Stage<'_>, ids: &Array, experts: usize) -> Outcome {
-    let sequence = any_sequence(&mut stage.rng, ids.rows());
-    stage.count(ids, experts, sequence)?.expect(&Reference.count(ids, experts, sequence)?, "counts")
-}
-
-fn counts(stage: &mut Stage<'_>, case: Case) -> Outcome {
-    let ids = random::routing(&mut stage.rng, case).ids;
-    check_counts(stage, &ids, case.experts)
-}
-
-fn bias(stage: &mut Stage<'_>, case: Case) -> Outcome {
-    let (rng, shape) = (&mut stage.rng, [case.experts, 1]);
-    let (dtype, most) = (random::index_type(rng), pick(rng, &[0, 2, 1000, u64::MAX]));
-    let counts = Array::from_fn(dtype, shape, |_, _| rng.u64(..=most));
-    let (bias, rate) = (random::floats(F32, shape, |_, _| signed(rng)), signed(rng));
-    let wanted = Reference.update_bias(&counts, &bias, rate)?;
-    stage.update_bias(&counts, &bias, rate)?.expect(&wanted, "bias")
-}
-
-/// Weights are of any kind, or differ only in their last bits, or mostly tie.
-fn drop(stage: &mut Stage<'_>, case: Case) -> Outcome {
-    let rng = &mut stage.rng;
-    let (ids, padding) = (random::routing(rng, case).ids, any_padding(rng, case.rows));
-    let weights = match rng.usize(..3) {
-        0 => random::rough(rng, F32, ids.shape()),
-        1 => Array::from_fn(F32, ids.shape(), |_, _| 0x3E00_0000 + rng.u64(..600)),
-        _ => random::floats(F32, ids.shape(), |_, _| pick(rng, &[0.0, -0.0, 0.5, f32::NAN])),
-    };
-    let percent = pick(rng, &[0, 10, 50, 70, 100, 100, 110, 1 << 30]);
-    [false, true].into_iter().try_for_each(|by_weight| {
-        let limit = Limit { experts: case.experts, percent, by_weight, padding: padding.as_ref() };
-        let found = stage.drop_over(&ids, &weights, limit)?;
-        let wanted = Reference.drop_over(&ids, &weights, limit)?;
-        found[0].expect(&wanted[0], "ids")?;
-        found[1].expect(&wanted[1], "weights")
-    })
-}
-
-fn counts_match_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, counts)
-}
-
-fn the_bias_update_matches_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, bias)
-}
-
-fn the_drop_matches_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, drop)
-}
-
-fn most_experts_and_slots(ctx: &Context) -> Outcome {
-    let case = Case { rows: 40, experts: 4096, topk: 32, ..Case::PLAIN };
-    [counts, bias, drop].into_iter().try_for_each(|check| case.run(ctx, check))
+    every_device: more_than_65535_tokens, the_sign_of_the_bias_update_is_exact,
+        the_capacity_is_exact, a_drop_keeps_within_a_plan_that_overflowed;
 }
 
 /// All on one expert and of one weight, so that only their position tells them apart.

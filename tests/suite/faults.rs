@@ -13,7 +13,7 @@ use crate::common::ops::{Backward, Fp8, Index, Ops, Reference, Routing, Rows};
 use crate::common::{Array, Outcome, Stage, tests};
 use crate::plan::check_routing;
 use crate::random::{noise, rough};
-use crate::{dense, zip_bwd};
+use crate::table::ops::dispatch::{BY_IDS, check_zip_bwd, rowmap};
 
 tests! {
     every_device: plan_skips_an_id_out_of_range, plan_skips_a_repeated_expert,
@@ -75,7 +75,7 @@ fn plan_skips_a_repeated_expert(ctx: &Context) -> Outcome {
 fn dense_forms_skip_bad_ids(ctx: &Context) -> Outcome {
     let cases = BEYOND_FOUR.map(|id| (id, out_of_range("expert", id, 2, 4)));
     for (id, problem) in cases.into_iter().chain([(0, "repeats expert 0 in row 2".to_owned())]) {
-        for (name, check) in dense::BY_IDS {
+        for (name, check) in BY_IDS {
             let message = format!("{name}: `ids` {problem}");
             faulty(ctx, ErrorKind::Index, &message, |stage| {
                 check(stage, Case::PLAIN, &with_id(id))
@@ -92,10 +92,8 @@ fn plan_stops_at_its_capacity(ctx: &Context) -> Outcome {
         let message = format!("plan: `capacity` has {rows} rows, but the plan needs 8");
         faulty(ctx, Capacity, &message, |stage| check_routing(stage, &routing))?;
         faulty(ctx, Capacity, &message, |stage| check_zip(stage, &routing, rows))?;
-        faulty(ctx, Capacity, &message, |stage| dense::rowmap(stage, &routing))?;
-        faulty(ctx, Capacity, &message, |stage| {
-            zip_bwd::check_rows(stage, Case::PLAIN, &routing, 8)
-        })?;
+        faulty(ctx, Capacity, &message, |stage| rowmap(stage, Case::PLAIN, &routing))?;
+        faulty(ctx, Capacity, &message, |stage| check_zip_bwd(stage, Case::PLAIN, &routing, 8))?;
         faulty(ctx, Capacity, &message, |stage| {
             check_unzip(stage, &routing, &Rows::OfExpert(0, 0..8))
         })
@@ -126,7 +124,7 @@ fn ops_stop_at_the_end_of_a_short_buffer(ctx: &Context) -> Outcome {
         };
         short("unzip: `out`", &|stage| check_unzip(stage, routing, &Rows::All(rows)))?;
         short("zip: `y`", &|stage| check_zip(stage, routing, rows))?;
-        short("zip_bwd: `dy`", &|stage| zip_bwd::check_rows(stage, Case::PLAIN, routing, rows))?;
+        short("zip_bwd: `dy`", &|stage| check_zip_bwd(stage, Case::PLAIN, routing, rows))?;
         short("unzip_bwd: `dout`", &|stage| {
             let dout = rough(&mut stage.rng, BF16, [rows, 16]);
             let wanted = Reference.unzip_bwd(&dout, routing, F32)?;

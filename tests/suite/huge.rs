@@ -87,5 +87,5 @@ fn swiglu_bwd(ctx: &Context) -> Outcome {
         dweights: last_row(ctx, dweights.view())?,
         y: last_row(ctx, y.view())?,
     };
-    crate::swiglu_bwd::expect_reference(&found, Gated::new(&x_row), &dy_row)
+    crate::table::ops::swiglu::expect_gradients(&found, Gated::new(&x_row), &dy_row)
 }

@@ -5,29 +5,20 @@ use fused_moe::DType::{F32, U8};
 use fused_moe::ops::{self, AuxLossOptions, PlanOptions, Score, ZLossOptions};
 use fused_moe::{Context, Matrix};
 
-use crate::balance::any_sequence;
 use crate::cases::{Case, for_all};
-use crate::common::ops::Reference;
-use crate::common::routing::{Aux, Loss, RoutingOps, Tokens};
-use crate::common::{Array, Outcome, Stage, gradient, tests, tolerance};
-use crate::random::{self, pick, signed};
-use crate::router::{SCORES, extreme_tokens, padded};
+use crate::common::routing::{Loss, RoutingOps, Tokens};
+use crate::common::{Array, Outcome, Stage, gradient, tests};
+use crate::random::{self, pick};
+use crate::router::extreme_tokens;
+use crate::table::ops::balance::any_sequence;
+use crate::table::ops::loss::{Z_LOSS, any_logits, aux_loss, backward, forward};
+use crate::table::ops::router::SCORES;
 
 tests! {
-    every_device: match_the_reference, most_experts, more_than_65535_tokens,
+    every_device: more_than_65535_tokens,
         gradients_match_finite_differences, padding_is_as_if_absent,
         an_even_load_costs_the_coefficient, threads_take_turns_in_the_workspace;
     cuda: have_the_bits_of_the_cpu;
-}
-
-const Z_LOSS: Loss = Loss { aux: None, coefficient: 0.25 };
-const MOST_COUNT: i64 = 50;
-
-fn aux_loss(rng: &mut Rng, case: Case, score: Score, sequence: Option<usize>) -> Loss {
-    let runs = sequence.map_or(1, |length| case.rows.div_ceil(length));
-    let run = |_| (0..case.experts).map(|_| rng.i64(0..=MOST_COUNT)).collect();
-    let counts = (0..runs).map(run).collect();
-    Loss { aux: Some(Aux { score, topk: case.topk, sequence, counts }), coefficient: 0.5 }
 }
 
 fn both_losses(rng: &mut Rng, case: Case) -> [Loss; 2] {
@@ -35,37 +26,8 @@ fn both_losses(rng: &mut Rng, case: Case) -> [Loss; 2] {
     [aux_loss(rng, case, score, sequence), Z_LOSS]
 }
 
-fn any_logits(rng: &mut Rng, case: Case) -> Array {
-    random::floats(F32, [case.rows, case.experts], |_, _| 2.0 + 5.0 * signed(rng))
-}
-
 fn zeros(tokens: &Tokens) -> Array {
     Array::from_fn(F32, tokens.logits.shape(), |_, _| 0)
-}
-
-fn check_loss(stage: &mut Stage<'_>, tokens: &Tokens, loss: &Loss) -> Outcome {
-    // Terms are as large as a count times the factor, and may cancel.
-    let factor = loss.factors(tokens.logits.cols, &tokens.live()).into_iter().fold(0.0, f64::max);
-    let floor = 3e-7 * factor as f32 * if loss.aux.is_some() { MOST_COUNT as f32 } else { 1.0 };
-    tolerance::router(&stage.loss(tokens, loss)?, &Reference.loss(tokens, loss)?, "loss", floor)?;
-    let earlier = |_, _| (factor as f32).max(1e-20) * signed(&mut stage.rng);
-    let dlogits = random::floats(F32, tokens.logits.shape(), earlier);
-    let wanted = Reference.loss_bwd(tokens, loss, &dlogits)?;
-    tolerance::router(&stage.loss_bwd(tokens, loss, &dlogits)?, &wanted, "dlogits", floor)
-}
-
-fn check(stage: &mut Stage<'_>, case: Case) -> Outcome {
-    let logits = any_logits(&mut stage.rng, case);
-    let (tokens, losses) = (padded(&mut stage.rng, logits), both_losses(&mut stage.rng, case));
-    losses.iter().try_for_each(|loss| check_loss(stage, &tokens, loss))
-}
-
-fn match_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, check)
-}
-
-fn most_experts(ctx: &Context) -> Outcome {
-    Case { experts: 4096, topk: 32, ..Case::PLAIN }.run_everywhere(ctx, check)
 }
 
 /// Parts of several tokens straddle sequences, which straddle the tiles of the mask.
@@ -76,7 +38,8 @@ fn more_than_65535_tokens(ctx: &Context) -> Outcome {
         let tokens = Tokens { logits: any_logits(&mut stage.rng, case), padding };
         let losses = [aux_loss(&mut stage.rng, case, Score::Sigmoid, Some(1000)), Z_LOSS];
         for loss in losses {
-            check_loss(stage, &tokens, &loss)?;
+            forward(stage, &tokens, &loss)?;
+            backward(stage, &tokens, &loss)?;
             let on_cpu = Stage::tight(&Context::cpu()).loss(&tokens, &loss)?;
             stage.loss(&tokens, &loss)?.expect(&on_cpu, "loss")?;
         }

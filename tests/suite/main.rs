@@ -4,18 +4,17 @@
 mod common;
 #[path = "../reference/mod.rs"]
 mod reference;
+#[path = "../table/mod.rs"]
+mod table;
 
-mod cases;
-mod random;
+use table::{cases, random};
 
 mod arguments;
 mod balance;
 mod bench_table;
-mod bindings;
 mod chain;
 mod comm;
 mod coverage;
-mod dense;
 mod device;
 mod dispatch;
 mod faults;
@@ -29,6 +28,7 @@ mod loss;
 mod optim;
 mod placement;
 mod plan;
+mod reference_checks;
 mod router;
 mod sass;
 mod shard;
@@ -51,11 +51,9 @@ fn main() -> std::process::ExitCode {
         arguments::register,
         balance::register,
         bench_table::register,
-        bindings::register,
         chain::register,
         comm::register,
         coverage::register,
-        dense::register,
         device::register,
         dispatch::register,
         faults::register,
@@ -82,5 +80,6 @@ fn main() -> std::process::ExitCode {
         tensor::register,
         traffic::register,
         zip_bwd::register,
+        reference_checks::register,
     ])
 }

@@ -4,29 +4,17 @@ use anyhow::ensure;
 use fused_moe::DType::I32;
 use fused_moe::{Context, Matrix, ops};
 
-use crate::cases::{Case, for_all};
-use crate::common::ops::{Ops, Reference, Routing, TABLES};
+use crate::common::ops::{Ops, Routing};
 use crate::common::{Array, Outcome, Stage, tests};
-use crate::random;
+use crate::table::ops::plan::expect_tables;
 
 tests! {
-    every_device: matches_the_reference, most_experts_and_slots, many_tiles, all_on_one_expert,
+    every_device: most_experts_and_slots, many_tiles, all_on_one_expert,
         one_token_for_each_expert, update_rewrites_the_tables_in_place;
 }
 
 pub fn check_routing(stage: &mut Stage<'_>, routing: &Routing) -> Outcome {
-    let (found, wanted) = (stage.plan(routing)?, Reference.plan(routing)?);
-    (0..TABLES.len()).try_for_each(|i| found[i].expect(&wanted[i], TABLES[i]))
-}
-
-/// The tables come from scratch memory, so each case finds those of earlier ones there.
-fn check(stage: &mut Stage<'_>, case: Case) -> Outcome {
-    let routing = random::routing(&mut stage.rng, case);
-    check_routing(stage, &routing)
-}
-
-fn matches_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, check)
+    expect_tables(&stage.plan(routing)?, routing)
 }
 
 /// Ids with no empty slot that go round all the experts.
@@ -39,8 +27,7 @@ fn round_robin(rows: usize, topk: usize, experts: usize, alignment: usize) -> Ro
 fn most_experts_and_slots(ctx: &Context) -> Outcome {
     let (experts, topk) = (ops::MAX_EXPERTS, ops::MAX_TOPK);
     ensure!(experts >= 4096 && topk >= 32);
-    check_routing(&mut Stage::tight(ctx), &round_robin(300, topk, experts, 2))?;
-    Case { rows: 40, experts, topk, ..Case::PLAIN }.run_everywhere(ctx, check)
+    check_routing(&mut Stage::tight(ctx), &round_robin(300, topk, experts, 2))
 }
 
 /// The tiles are as many as can be, and grow. The last ones may be empty.

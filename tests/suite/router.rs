@@ -1,51 +1,25 @@
 //! `router` and `router_bwd`.
 
-use anyhow::{Context as _, ensure};
+use anyhow::ensure;
 use fastrand::Rng;
 use fused_moe::Context;
-use fused_moe::DType::{F32, I32, U8};
+use fused_moe::DType::{F32, I32};
 use fused_moe::ops::Score;
 
 use crate::cases::{Case, for_all};
 use crate::common::ops::Reference;
 use crate::common::routing::{Limit, Router, RoutingOps, Tokens};
-use crate::common::{Array, Outcome, Stage, gradient, tests, tolerance};
-use crate::random::{self, pick, signed};
-use crate::reference::router::widen;
+use crate::common::{Array, Outcome, Stage, gradient, tests};
+use crate::random::{self, signed};
+use crate::table::ops::router::{SCORES, any_router, any_slots, backward, forward, padded};
 
 tests! {
-    every_device: matches_the_reference, the_sizes_with_code_of_their_own, any_number_of_ties,
+    every_device: the_sizes_with_code_of_their_own, any_number_of_ties,
         most_experts_and_slots, more_than_65535_tokens,
         non_finite_rows_give_distinct_ids, negative_keys_stay_within_the_kept_groups,
         a_tiny_score_survives_a_large_bias, a_score_of_zero_has_a_gradient_of_zero,
         the_gradient_matches_finite_differences_after_a_drop;
     cuda: has_the_bits_of_the_cpu;
-}
-
-pub const SCORES: [Score; 3] = [Score::Softmax, Score::Sigmoid, Score::SqrtSoftplus];
-
-/// No mask, or one with scattered padding, with long stretches of it, or with nothing else.
-pub fn any_padding(rng: &mut Rng, tokens: usize) -> Option<Array> {
-    let (share, stretch) = (pick(rng, &[0.3, 0.3, 0.6, 1.0]), rng.usize(1..=1 + tokens / 4));
-    let mut byte = 0;
-    rng.bool().then(|| {
-        Array::from_fn(U8, [tokens, 1], |t, _| {
-            if t % stretch == 0 {
-                byte = if rng.f64() < share { rng.u64(1..256) } else { 0 };
-            }
-            byte
-        })
-    })
-}
-
-/// Adds any mask, and makes the logits of padding NaN.
-pub fn padded(rng: &mut Rng, logits: Array) -> Tokens {
-    let mut tokens = Tokens { padding: any_padding(rng, logits.rows()), logits };
-    let live = tokens.live();
-    for (row, _) in tokens.logits.bits.iter_mut().zip(live).filter(|(_, live)| !live) {
-        row.fill(f32::NAN.to_bits().into());
-    }
-    tokens
 }
 
 /// Logits so close that rounding decides, or so far apart that scores are subnormal.
@@ -55,82 +29,14 @@ pub fn extreme_tokens(rng: &mut Rng, case: Case) -> Tokens {
     padded(rng, logits)
 }
 
-fn any_router(rng: &mut Rng, Case { experts, topk, .. }: Case) -> Router {
-    let counts: Vec<_> = (1..=experts).filter(|count| experts % count == 0).collect();
-    let groups = (experts > 0 && rng.usize(..3) > 0).then(|| {
-        let count = pick(rng, &counts);
-        let size = experts / count;
-        [count, rng.usize(topk.div_ceil(size).max(1)..=count), rng.usize(1..=size.min(5))]
-    });
-    let shift = if experts < 300 { pick(rng, &[0.0, -1.0]) } else { 0.0 };
-    Router {
-        score: pick(rng, &SCORES),
-        topk,
-        bias: rng.bool().then(|| (0..experts).map(|_| 0.1 * signed(rng) + shift).collect()),
-        groups,
-        normalize: rng.bool(),
-        scale: pick(rng, &[1.0, 2.5]),
-    }
-}
-
-/// Logits on a grid, so that many tie, drawn until rounding cannot decide the choice.
-fn clear_logits(rng: &mut Rng, router: &Router, experts: usize, token: usize) -> Outcome<Vec<f32>> {
-    let step = pick(rng, &[1, 1, 64]);
-    // An offset keeps sigmoid(z) + sigmoid(-z) = 1 from making ties that only f64 sees.
-    let shift = if router.score == Score::Softmax { pick(rng, &[0.0, -300.0, 300.0]) } else { 0.3 };
-    let mut logit = |_| match rng.usize(..8) {
-        0 if token % 4 == 1 => pick(rng, &[f32::NEG_INFINITY, -1e30]),
-        0 if token % 16 == 7 => pick(rng, &[f32::INFINITY, f32::NAN]),
-        _ => (rng.i32(-256..256) / step * step) as f32 / 64.0 + shift,
-    };
-    let mut draws = (0..1000).map(|_| (0..experts).map(&mut logit).collect::<Vec<_>>());
-    draws.find(|logits| router.choose(&widen(logits)).1).context("every draw has a near tie")
-}
-
-/// Any ids, with NaN as the `dweights` of empty slots.
-fn any_slots(rng: &mut Rng, case: Case) -> [Array; 2] {
-    let ids = random::routing(rng, case).ids;
-    let experts = ids.ints();
-    let dweight = |t: usize, k: usize| if experts[t][k] < 0 { f32::NAN } else { signed(rng) };
-    let dweights = random::floats(F32, ids.shape(), dweight);
-    [ids, dweights]
-}
-
-/// Compares `router_bwd` on finite logits. Its terms are as large as the scale, and may cancel.
-pub fn check_gradient(
-    stage: &mut Stage<'_>,
-    router: &Router,
-    slots: &[Array; 2],
-    experts: usize,
-) -> Outcome {
-    let [ids, dweights] = slots;
-    let logits = random::floats(F32, [ids.rows(), experts], |_, _| 5.0 * signed(&mut stage.rng));
-    let tokens =
-        if stage.faults.is_some() { logits.into() } else { padded(&mut stage.rng, logits) };
-    let found = stage.router_bwd(&tokens, router, ids, dweights)?;
-    let wanted = Reference.router_bwd(&tokens, router, ids, dweights)?;
-    tolerance::router(&found, &wanted, "dlogits", 3e-7 * router.scale)
-}
-
 fn check(stage: &mut Stage<'_>, case: Case) -> Outcome {
     let router = any_router(&mut stage.rng, case);
     check_router(stage, case, &router)
 }
 
 fn check_router(stage: &mut Stage<'_>, case: Case, router: &Router) -> Outcome {
-    let rng = &mut stage.rng;
-    let rows = (0..case.rows).map(|token| clear_logits(rng, router, case.experts, token));
-    let logits = Array::of_floats(F32, case.experts, &rows.collect::<Outcome<Vec<_>>>()?);
-    let (tokens, slots) = (padded(rng, logits), any_slots(rng, case));
-    let ([ids, weights], wanted) =
-        (stage.router(&tokens, router)?, Reference.router(&tokens, router)?);
-    ids.expect(&wanted[0], "ids")?;
-    tolerance::router(&weights, &wanted[1], "weights", 1e-9)?;
-    check_gradient(stage, router, &slots, case.experts)
-}
-
-fn matches_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, check)
+    forward(stage, case, router)?;
+    backward(stage, case, router)
 }
 
 fn the_sizes_with_code_of_their_own(ctx: &Context) -> Outcome {
@@ -253,7 +159,7 @@ fn has_the_bits_of_the_cpu(ctx: &Context) -> Outcome {
     for_all(ctx, |stage, case| {
         let (rng, twin) = (&mut stage.rng, &mut Stage::tight(&cpu));
         let (tokens, router) = (extreme_tokens(rng, case), any_router(rng, case));
-        let [ids, dweights] = any_slots(rng, case);
+        let [ids, dweights] = any_slots(stage, case);
         let (found, wanted) = (stage.router(&tokens, &router)?, twin.router(&tokens, &router)?);
         found[0].expect(&wanted[0], "ids")?;
         found[1].expect(&wanted[1], "weights")?;

@@ -63,9 +63,9 @@ fn swiglu(ctx: &Context) -> Outcome {
 fn gradients(ctx: &Context) -> Outcome {
     let (mut stage, routing) = (stage(ctx), Routing { alignment: 128, ..Routing::identity(ROWS) });
     let case = Case { cols: COLS, types: [BF16, F32], ..Case::PLAIN };
-    crate::zip_bwd::check_rows(&mut stage, case, &routing, routing.rows())?;
+    crate::table::ops::dispatch::check_zip_bwd(&mut stage, case, &routing, routing.rows())?;
     let [x, dy] =
         [2 * COLS, COLS].map(|cols| floats(F32, [ROWS, cols], |_, _| signed(&mut stage.rng)));
     let found = stage.swiglu_bwd(Gated::new(&x), &dy, Outputs::ALL)?;
-    crate::swiglu_bwd::expect_reference(&found, Gated::new(&x), &dy)
+    crate::table::ops::swiglu::expect_gradients(&found, Gated::new(&x), &dy)
 }

@@ -1,6 +1,5 @@
 //! `tokens_zip_unique_add_subbatch` and `merge_subbatch_cast`.
 
-use anyhow::Context as _;
 use fused_moe::DType::{BF16, F32};
 use fused_moe::{Context, Matrix, View, ViewMut, ops};
 
@@ -8,55 +7,11 @@ use crate::cases::{Case, TYPE_PAIRS, for_all};
 use crate::common::ops::{Index, Ops, Reference};
 use crate::common::{Array, Outcome, Stage, tests};
 use crate::random::{self, chunks, rough};
+use crate::table::ops::subbatch::{any_chunk_rows, merge, zip_add};
 
 tests! {
-    every_device: zip_add_matches_the_reference, merge_matches_the_reference,
-        zip_add_by_expert_then_merge_equals_zip, any_number_of_chunks, more_than_65535_rows,
+    every_device: zip_add_by_expert_then_merge_equals_zip, any_number_of_chunks, more_than_65535_rows,
         no_chunks_at_all, merge_rounds_every_bf16_tie;
-}
-
-/// Adds to a random choice of tokens in a random order. Rows that must not be read are NaN.
-fn zip_add(stage: &mut Stage<'_>, case: Case, chunk_rows: usize) -> Outcome {
-    let rng = &mut stage.rng;
-    let acc = chunks(&rough(rng, case.types[1], case.shape()), chunk_rows);
-    let mut index: Vec<i64> = (0..case.rows as i64).chain([-1; 2]).collect();
-    rng.shuffle(&mut index);
-    index.truncate(rng.usize(..4 * index.len()));
-    let mut y = rough(rng, case.types[0], [index.len(), case.cols]).resized(index.len() + 1);
-    for r in (0..index.len()).filter(|&r| index[r] < 0) {
-        y.bits[r] = y.bits[index.len()].clone();
-    }
-
-    let given = Array::column(random::index_type(rng), &index);
-    let found = stage.zip_add(&acc, Index::Given(&given), &y)?;
-    let wanted = Reference.zip_add(&acc, Index::Given(&given), &y)?;
-    (0..acc.len())
-        .try_for_each(|c| found[c].expect(&wanted[c], &format!("chunk {c} of {chunk_rows} rows")))
-}
-
-fn merge(stage: &mut Stage<'_>, case: Case, chunk_rows: usize) -> Outcome {
-    let [from, to] = case.types;
-    let chunks = chunks(&random::noise(&mut stage.rng, from, case.shape()), chunk_rows);
-    let found = stage.merge(&chunks, to)?;
-    found.expect(&Reference.merge(&chunks, to)?, "out").context(format!("S = {chunk_rows}"))
-}
-
-fn any_chunk_rows(stage: &mut Stage<'_>, case: Case) -> usize {
-    stage.rng.usize(1..case.rows + 3)
-}
-
-fn zip_add_matches_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, |stage, case| {
-        let chunk_rows = any_chunk_rows(stage, case);
-        zip_add(stage, case, chunk_rows)
-    })
-}
-
-fn merge_matches_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, |stage, case| {
-        let chunk_rows = any_chunk_rows(stage, case);
-        merge(stage, case, chunk_rows)
-    })
 }
 
 /// Each expert comes in two pieces, the second of which reaches past its end.
@@ -90,7 +45,7 @@ fn any_number_of_chunks(ctx: &Context) -> Outcome {
     sizes.into_iter().zip(TYPE_PAIRS.into_iter().cycle()).try_for_each(
         |((rows, chunk_rows), types)| {
             Case { rows, types, ..Case::PLAIN }.run_everywhere(ctx, |stage, case| {
-                zip_add(stage, case, chunk_rows)?;
+                zip_add(stage, case, chunk_rows, Vec::new())?;
                 merge(stage, case, chunk_rows)
             })
         },

@@ -3,53 +3,16 @@
 use fused_moe::Context;
 use fused_moe::DType::{BF16, F32};
 
-use crate::cases::{Case, for_all};
-use crate::common::ops::{Backward, Gated, Ops, Outputs, Reference, SwigluResults};
-use crate::common::{Array, Outcome, Placement, Stage, tests, tolerance};
+use crate::cases::for_all;
+use crate::common::ops::{Backward, Gated, Outputs};
+use crate::common::{Array, Outcome, Placement, Stage, tests};
 use crate::random::{floats, signed};
-use crate::swiglu::with_input;
+use crate::table::ops::swiglu::{expect_gradients, with_dy};
 
 tests! {
-    every_device: matches_the_reference, every_form_has_the_same_bits, more_than_65535_rows,
+    every_device: every_form_has_the_same_bits, more_than_65535_rows,
         long_rows_have_the_same_bits_in_any_place, the_clamp_blocks_only_what_is_beyond_it,
         the_slope_of_a_huge_gate_is_one;
-}
-
-pub fn expect_reference(found: &SwigluResults, input: Gated<'_>, dy: &Array) -> Outcome {
-    let wanted = Reference.swiglu_bwd(input, dy, Outputs::ALL)?;
-    let (y, dy) = (Reference.swiglu(Gated { weights: None, ..input }, F32)?.floats(), dy.floats());
-    let mass = floats(F32, [dy.len(), 1], |r, _| {
-        y[r].iter().zip(&dy[r]).map(|(y, dy)| (y * dy).abs()).sum()
-    });
-    tolerance::swiglu_result(&found.dx, &wanted.dx, "dx")?;
-    tolerance::sums(&found.dweights, &wanted.dweights, &mass, "dweights")?;
-    tolerance::swiglu(&found.y, &wanted.y)
-}
-
-/// Draws an input, options and `dy`. A row's first gate is far from where the slope of the
-/// activation is zero, so the tolerance of `dx` never vanishes.
-fn with_dy(
-    stage: &mut Stage<'_>,
-    case: Case,
-    check: impl FnOnce(&mut Stage<'_>, Gated<'_>, &Array) -> Outcome,
-) -> Outcome {
-    with_input(stage, case, |stage, input| {
-        let drawn = input.x.floats();
-        let x =
-            floats(input.x.dtype, input.x.shape(), |r, c| if c == 0 { 0.25 } else { drawn[r][c] });
-        let dy = floats(x.dtype, case.shape(), |_, _| signed(&mut stage.rng));
-        check(stage, Gated { x: &x, ..input }, &dy)
-    })
-}
-
-fn matches_the_reference(ctx: &Context) -> Outcome {
-    for_all(ctx, |stage, case| {
-        with_dy(stage, case, |stage, input, dy| {
-            let found = stage.swiglu_bwd(input, dy, Outputs::ALL)?;
-            found.y.expect(&stage.swiglu(input, dy.dtype)?, "y beside the forward op's")?;
-            expect_reference(&found, input, dy)
-        })
-    })
 }
 
 /// Also shows that nothing is written from the row to stop at, or where it was not asked for.
@@ -85,7 +48,7 @@ fn more_than_65535_rows(ctx: &Context) -> Outcome {
     let x = floats(F32, [66_000, 8], |r, c| (r % 97 + c) as f32 / 16.0 - 3.0);
     let dy = floats(F32, [66_000, 4], |r, c| ((r + c) % 7) as f32 - 2.5);
     let found = Stage::tight(ctx).swiglu_bwd(Gated::new(&x), &dy, Outputs::ALL)?;
-    expect_reference(&found, Gated::new(&x), &dy)
+    expect_gradients(&found, Gated::new(&x), &dy)
 }
 
 /// These rows have more strips than a block has warps, and no special value to hide their sums.
@@ -97,7 +60,7 @@ fn long_rows_have_the_same_bits_in_any_place(ctx: &Context) -> Outcome {
         let run =
             |placement| Stage::new(ctx, placement, 1).swiglu_bwd(Gated::new(&x), &dy, Outputs::ALL);
         let (tight, skewed) = (run(Placement::Tight)?, run(Placement::Skewed)?);
-        expect_reference(&tight, Gated::new(&x), &dy)?;
+        expect_gradients(&tight, Gated::new(&x), &dy)?;
         skewed.dweights.expect_bits(&tight.dweights, "dweights")
     })
 }

@@ -47,11 +47,14 @@ pub trait Backward {
 
 impl Backward for Stage<'_> {
     fn unzip_bwd(&mut self, dout: &Array, routing: &Routing, to: DType) -> Outcome<Array> {
-        let mut dx = self.output(to, [routing.ids.rows(), dout.cols])?;
-        let (dout, plan) = (self.input(dout)?, self.make_plan(routing)?);
-        self.settle(typed!(float Out = dout.dtype, float X = to => {
-            ops::unzip_bwd(self.ctx, dout.view::<Out>(), &plan, dx.view_mut::<X>())
-        }))?;
+        let mut dx = self.named("dx").output(to, [routing.ids.rows(), dout.cols])?;
+        let dout = self.named("dout").input(dout)?;
+        let plan = self.make_plan(routing)?;
+        self.call(|ctx| {
+            typed!(float Out = dout.dtype, float X = to => {
+                ops::unzip_bwd(ctx, dout.view::<Out>(), &plan, dx.view_mut::<X>())
+            })
+        })?;
         dx.read()
     }
 
@@ -63,19 +66,24 @@ impl Backward for Stage<'_> {
         weights: Option<&Array>,
         wants_dweights: bool,
     ) -> Outcome<[Array; 2]> {
-        let (mut dy, mut dweights) =
-            (self.output(y.dtype, y.shape())?, self.output(F32, routing.ids.shape())?);
-        let (dout, y, plan) = (self.input(dout)?, self.input(y)?, self.make_plan(routing)?);
-        let weights = weights.map(|weights| self.input(weights)).transpose()?;
+        let mut dy = self.named("dy").output(y.dtype, y.shape())?;
+        let mut dweights =
+            self.named_if(wants_dweights, "dweights").output(F32, routing.ids.shape())?;
+        let dout = self.named("dout").input(dout)?;
+        let y = self.named_if(wants_dweights, "y").input(y)?;
+        let plan = self.make_plan(routing)?;
+        let weights = self.optional_input("weights", weights)?;
         let options =
             weights.iter().map(Placed::view).fold(Default::default(), ZipOptions::weights);
-        self.settle(typed!(float Out = dout.dtype, float Y = y.dtype => {
-            let mut grads = ZipGrads::new(dy.view_mut::<Y>());
-            if wants_dweights {
-                grads = grads.dweights(dweights.view_mut(), y.view());
-            }
-            ops::zip_bwd(self.ctx, dout.view::<Out>(), &plan, grads, options)
-        }))?;
+        self.call(|ctx| {
+            typed!(float Out = dout.dtype, float Y = y.dtype => {
+                let mut grads = ZipGrads::new(dy.view_mut::<Y>());
+                if wants_dweights {
+                    grads = grads.dweights(dweights.view_mut(), y.view());
+                }
+                ops::zip_bwd(ctx, dout.view::<Out>(), &plan, grads, options)
+            })
+        })?;
         Ok([dy.read()?, dweights.read()?])
     }
 
@@ -85,31 +93,37 @@ impl Backward for Stage<'_> {
         dy: &Array,
         outputs: Outputs,
     ) -> Outcome<SwigluResults> {
-        let (ctx, dtype, options) = (self.ctx, dy.dtype, self.swiglu_options(input)?);
-        let mut dweights = self.output(F32, [dy.rows(), 1])?;
+        let dtype = dy.dtype;
+        let options = self.swiglu_options(input)?;
+        let mut dweights = self.named("dweights").output(F32, [dy.rows(), 1])?;
         let (mut dx, mut y);
         match outputs {
             Outputs::Apart { dweights: wants_dweights, y: wants_y } => {
-                dx = self.gate_up(&Array::dirty(dtype, input.x.shape()), Self::in_place)?;
-                y = self.output(dtype, dy.shape())?;
-                let (x, dy) = (self.gate_up(input.x, Self::input)?, self.input(dy)?);
-                self.settle(typed!(float T = dtype => {
-                    let mut grads = SwigluGrads::new(dx.view_mut::<T>());
-                    if wants_dweights {
-                        grads = grads.dweights(dweights.view_mut());
-                    }
-                    if wants_y {
-                        grads = grads.y(y.view_mut());
-                    }
-                    ops::swiglu_bwd(ctx, x.view(), dy.view(), grads, options.get())
-                }))?;
+                let dirty =
+                    self.draw(dtype, input.x.shape(), |_, dtype, shape| Array::dirty(dtype, shape));
+                dx = self.gate_up("dx", &dirty, Self::in_place)?;
+                y = self.named("y").output(dtype, dy.shape())?;
+                let x = self.gate_up("x", input.x, Self::input)?;
+                let dy = self.named("dy").input(dy)?;
+                self.call(|ctx| {
+                    typed!(float T = dtype => {
+                        let mut grads = SwigluGrads::new(dx.view_mut::<T>());
+                        if wants_dweights {
+                            grads = grads.dweights(dweights.view_mut());
+                        }
+                        if wants_y {
+                            grads = grads.y(y.view_mut());
+                        }
+                        ops::swiglu_bwd(ctx, x.view(), dy.view(), grads, options.get())
+                    })
+                })?;
             }
             Outputs::InPlace { dweights: wanted } => {
-                (dx, y) = (self.gate_up(input.x, Self::in_place)?, self.in_place(dy)?);
-                let dweights = wanted.then(|| dweights.view_mut());
-                self.settle(typed!(float T = dtype => {
-                    let (x, dy) = (dx.view_mut::<T>(), y.view_mut());
-                    ops::swiglu_bwd_in_place(ctx, x, dy, dweights, options.get())
+                dx = self.gate_up("x", input.x, Self::in_place)?;
+                y = self.named("dy").in_place(dy)?;
+                self.call(|ctx| typed!(float T = dtype => {
+                    let dweights = wanted.then(|| dweights.view_mut());
+                    ops::swiglu_bwd_in_place(ctx, dx.view_mut::<T>(), y.view_mut(), dweights, options.get())
                 }))?;
             }
         }

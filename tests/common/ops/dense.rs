@@ -25,36 +25,45 @@ fn expert_ids(ids: &Placed) -> ExpertIds<'_> {
 
 impl Dense for Stage<'_> {
     fn slots_to_dense(&mut self, slots: &Array, routing: &Routing) -> Outcome<Array> {
-        let mut out = self.output(slots.dtype, dense_shape(routing))?;
-        let (slots, ids) = (self.input(slots)?, self.input(&routing.ids)?);
-        self.settle(typed!(float T = slots.dtype => {
-            let direction = ProbsMove::SlotsToDense(expert_ids(&ids), slots.view::<T>());
-            ops::move_probs(self.ctx, direction, out.view_mut())
-        }))?;
+        let mut out = self.named("out").output(slots.dtype, dense_shape(routing))?;
+        let slots = self.named("slots").input(slots)?;
+        let ids = self.named("ids").input(&routing.ids)?;
+        self.call(|ctx| {
+            typed!(float T = slots.dtype => {
+                let direction = ProbsMove::SlotsToDense(expert_ids(&ids), slots.view::<T>());
+                ops::move_probs(ctx, direction, out.view_mut())
+            })
+        })?;
         out.read()
     }
 
     fn dense_to_slots(&mut self, dense: &Array, routing: &Routing) -> Outcome<Array> {
-        let mut out = self.output(dense.dtype, routing.ids.shape())?;
-        let (dense, ids) = (self.input(dense)?, self.input(&routing.ids)?);
-        self.settle(typed!(float T = dense.dtype => {
-            let direction = ProbsMove::DenseToSlots(expert_ids(&ids), dense.view::<T>());
-            ops::move_probs(self.ctx, direction, out.view_mut())
-        }))?;
+        let mut out = self.named("out").output(dense.dtype, routing.ids.shape())?;
+        let dense = self.named("dense").input(dense)?;
+        let ids = self.named("ids").input(&routing.ids)?;
+        self.call(|ctx| {
+            typed!(float T = dense.dtype => {
+                let direction = ProbsMove::DenseToSlots(expert_ids(&ids), dense.view::<T>());
+                ops::move_probs(ctx, direction, out.view_mut())
+            })
+        })?;
         out.read()
     }
 
     fn multihot(&mut self, routing: &Routing) -> Outcome<Array> {
-        let (ids, mut out) = (self.input(&routing.ids)?, self.output(I32, dense_shape(routing))?);
-        self.settle(ops::multihot(self.ctx, expert_ids(&ids), out.view_mut()))?;
+        let ids = self.named("ids").input(&routing.ids)?;
+        let mut out = self.named("out").output(I32, dense_shape(routing))?;
+        self.call(|ctx| ops::multihot(ctx, expert_ids(&ids), out.view_mut()))?;
         out.read()
     }
 
     fn rowmap(&mut self, routing: &Routing) -> Outcome<Array> {
         // The usual dirt is −1, which would pass for a result.
-        let mut out = self.in_place(&Array::from_fn(I32, dense_shape(routing), |_, _| !1))?;
+        let dirt = self
+            .draw(I32, dense_shape(routing), |_, _, shape| Array::from_fn(I32, shape, |_, _| !1));
+        let mut out = self.named("out").in_place(&dirt)?;
         let plan = self.make_plan(routing)?;
-        self.settle(ops::rowmap(self.ctx, &plan, out.view_mut()))?;
+        self.call(|ctx| ops::rowmap(ctx, &plan, out.view_mut()))?;
         out.read()
     }
 }

@@ -4,6 +4,7 @@ use fused_moe::Element;
 use fused_moe::ops::{GateUp, GateUpMut, Plan, SwigluOptions};
 
 use super::{Array, Gated, Outcome};
+use crate::common::probe::Purpose;
 use crate::common::{Placed, Stage};
 
 /// A gate and up, in one matrix or in two.
@@ -54,20 +55,26 @@ impl Stage<'_> {
     /// Places `x` whole or, as often, its two halves apart.
     pub(super) fn gate_up(
         &mut self,
+        name: &str,
         x: &Array,
         place: impl Fn(&mut Self, &Array) -> Outcome<Placed>,
     ) -> Outcome<PlacedGateUp> {
-        if self.rng.bool() {
-            return Ok(PlacedGateUp(place(self, x)?, None));
+        let apart = matches!(self.purpose(), Some(Purpose::Arguments(_))) && self.with_optional();
+        if self.vary(!apart, |rng| rng.bool()) {
+            return Ok(PlacedGateUp(place(self.named(name), x)?, None));
         }
         let shape = [x.rows(), x.cols / 2];
-        let [gate, up] =
-            [0, shape[1]].map(|first| Array::from_fn(x.dtype, shape, |r, c| x.bits[r][first + c]));
-        Ok(PlacedGateUp(place(self, &gate)?, Some(place(self, &up)?)))
+        let [gate, up] = [0, shape[1]].map(|first| {
+            self.draw(x.dtype, shape, |_, _, _| {
+                Array::from_fn(x.dtype, shape, |r, c| x.bits[r][first + c])
+            })
+        });
+        let gate = place(self.named(name), &gate)?;
+        Ok(PlacedGateUp(gate, Some(place(self.named(format!("{name}.1")), &up)?)))
     }
 
     pub(super) fn swiglu_options(&mut self, input: Gated<'_>) -> Outcome<PlacedOptions> {
-        let weights = input.weights.map(|weights| self.input(weights)).transpose()?;
+        let weights = self.optional_input("weights", input.weights)?;
         Ok(PlacedOptions { weights, clamp: input.clamp, plan: self.limit(input.stop_at)? })
     }
 }

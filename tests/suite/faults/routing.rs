@@ -4,12 +4,12 @@ use fused_moe::DType::{F32, I32};
 use fused_moe::{Context, ErrorKind};
 
 use super::{BEYOND_FOUR, faulty, out_of_range, routing, with_id};
-use crate::balance::check_counts;
 use crate::common::routing::Router;
 use crate::common::{Array, Outcome, Stage, tests};
-use crate::placement::{check_map, check_ranks};
 use crate::random::floats;
-use crate::router::check_gradient;
+use crate::table::ops::balance::check_counts;
+use crate::table::ops::placement::{check_map, check_ranks};
+use crate::table::ops::router::check_gradient;
 
 tests! {
     every_device: a_bad_id_is_an_empty_slot, a_bad_rank_is_none;

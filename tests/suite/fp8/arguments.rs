@@ -7,7 +7,6 @@ use fused_moe::{
 };
 
 use super::draw::OTHER_RECIPES;
-use super::groups::grouped;
 use crate::arguments::refused;
 use crate::common::ops::{Form, Stack};
 use crate::common::{Array, Outcome, Stage, tests};
@@ -104,11 +103,11 @@ fn groups(ctx: &Context) -> Outcome {
         (transposed, "quantize: `out` is grouped, so it needs a plan in `stop_at`"),
         (transposed.stop_at(&unaligned), "alignment of 64, but groups need a multiple of 128"),
     ] {
-        let form = grouped(Form { block: Block::B128x128, ..ROWS });
+        let form = Form { block: Block::B128x128, ..ROWS }.grouped();
         refuses(ctx, ([128, 128], form, SINGLE), text, |out| ops::quantize(ctx, &x, out, options))?;
     }
 
-    let x = codes(ctx, [6, 256], grouped(ROWS), SINGLE)?;
+    let x = codes(ctx, [6, 256], ROWS.grouped(), SINGLE)?;
     let text = "quantize: `x` is grouped; take one `group` at a time";
     refuses(ctx, ([6, 256], ROWS, SINGLE), text, |out| ops::quantize(ctx, &x, out, plain))?;
     refused(x.view().member(0), "a grouped matrix has groups, not members");
@@ -127,7 +126,7 @@ fn both_forms(ctx: &Context) -> Outcome {
         (([6, 10], ROWS, SINGLE), plain, "`out_transposed` has shape [6, 10], expected [10, 6]"),
         (([10, 6], ROWS, Stack::Matrix(2)), plain, "but `out_transposed` is a stack of 2"),
         (
-            ([10, 6], grouped(ROWS), SINGLE),
+            ([10, 6], ROWS.grouped(), SINGLE),
             plain,
             "`out_transposed` is grouped, so it needs a plan",
         ),
@@ -147,7 +146,7 @@ fn unzipping(ctx: &Context) -> Outcome {
     for (out, text) in [
         (([6, 10], in_blocks(Block::B128x1), SINGLE), "has 128x1 blocks, expected 1x128 or 1x32"),
         (([6, 10], ROWS, Stack::Matrix(2)), "is a stack or grouped, expected one matrix"),
-        (([6, 10], grouped(ROWS), SINGLE), "is a stack or grouped, expected one matrix"),
+        (([6, 10], ROWS.grouped(), SINGLE), "is a stack or grouped, expected one matrix"),
         (([6, 9], ROWS, SINGLE), "has shape [6, 9], expected [6, 10]"),
     ] {
         let text = format!("unzip: `out` {text}");
@@ -174,7 +173,7 @@ fn dequantize(ctx: &Context) -> Outcome {
     let (plan, plain) = (plan(ctx, 1)?, DequantizeOptions::default());
     let mut out = Stage::tight(ctx).output(fused_moe::DType::F32, [6, 128])?;
     for (form, stack, options, text) in [
-        (grouped(ROWS), SINGLE, plain, "dequantize: `x` is grouped; take one `group` at a time"),
+        (ROWS.grouped(), SINGLE, plain, "dequantize: `x` is grouped; take one `group` at a time"),
         (ROWS, Stack::Matrix(2), plain.stop_at(&plan), "dequantize: a stack cannot stop at a plan"),
     ] {
         let x = codes(ctx, out.shape, form, stack)?;
@@ -201,7 +200,7 @@ fn schemes_and_parts(ctx: &Context) -> Outcome {
     assert_eq!(pair(ROWS.scheme(SINGLE))?.shape(), [6, 128]);
     refused(pair(packed.scheme(SINGLE)), "PackedUe8m0 scales are i32, not f32");
     refused(pair(ROWS.scheme(Stack::Matrix(2))), "need [2, 4] scales, not [1, 8]");
-    refused(pair(grouped(ROWS).scheme(SINGLE)), "grouped codes cannot have gaps");
+    refused(pair(ROWS.grouped().scheme(SINGLE)), "grouped codes cannot have gaps");
     Ok(())
 }
 

@@ -11,15 +11,13 @@ use crate::common::ops::{Form, Fp8, Input, Routing, Stack};
 use crate::common::{Array, Outcome, Placement, Stage};
 use crate::random::{self, pick, signed};
 use crate::reference::formats;
+pub use crate::table::cases::FLOATS;
+pub use crate::table::fp8::{LAYOUTS, ROW_BLOCKS};
 
-pub const FLOATS: [DType; 2] = [BF16, F32];
 pub const FORMATS: [DType; 2] = [F8E4M3, F8E5M2];
 pub const SOURCES: [DType; 4] = [BF16, F32, F8E4M3, F8E5M2];
 pub const BLOCKS: [Block; 5] =
     [Block::B1x128, Block::B1x32, Block::B128x1, Block::B32x1, Block::B128x128];
-pub const ROW_BLOCKS: [Block; 2] = [Block::B1x128, Block::B1x32];
-pub const LAYOUTS: [ScaleLayout; 3] =
-    [ScaleLayout::RowMajor, ScaleLayout::ColumnMajor, ScaleLayout::PackedUe8m0];
 pub const POW2_RECIPES: [Recipe; 5] =
     [Recipe::PaddlePow2, Recipe::TePow2, Recipe::DeepSeekPow2, Recipe::DeepEpPow2, Recipe::Mx];
 pub const OTHER_RECIPES: [Recipe; 5] =

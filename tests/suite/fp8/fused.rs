@@ -6,13 +6,12 @@ use fused_moe::DType::{BF16, F32};
 use fused_moe::{Block, Context, ErrorKind, Recipe};
 
 use super::draw::{self, BLOCKS, FLOATS, FORMATS, LAYOUTS, ROW_BLOCKS, SOURCES, Source, for_all};
-use super::groups::grouped;
 use crate::cases::{self, Case};
 use crate::common::ops::{Form, Gated, Input, Ops, Quantizing, Reference, Routing, Rows, Stack};
 use crate::common::{Outcome, Stage, expect_error, tests};
-use crate::dispatch::selections;
 use crate::random::{self, pick};
-use crate::swiglu::with_input;
+use crate::table::ops::dispatch::selections;
+use crate::table::ops::swiglu::with_input;
 
 tests! {
     every_device: quantize_both_equals_two_calls, quantize_unzip_equals_two_calls,
@@ -23,7 +22,7 @@ tests! {
 /// Groups a transposed form now and then, and draws a plan that suits it.
 fn with_plan(rng: &mut Rng, form: Form, rows: usize) -> (Form, Option<Routing>) {
     match form.transposed && rows >= 128 && rng.usize(..3) == 0 {
-        true => (grouped(form), Some(draw::groups_within(rng, rows))),
+        true => (Form::grouped(form), Some(draw::groups_within(rng, rows))),
         false => (form, draw::stop_at(rng, rows)),
     }
 }

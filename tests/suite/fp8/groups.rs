@@ -17,15 +17,11 @@ tests! {
         a_group_is_its_expert_quantised_alone, a_short_input_is_a_fault;
 }
 
-pub fn grouped(form: Form) -> Form {
-    Form { transposed: true, grouped: true, ..form }
-}
-
 fn groups_match_the_reference(ctx: &Context) -> Outcome {
     for_all(ctx, &SOURCES, 64, |stage, case| {
         let rng = &mut stage.rng;
         let case = Case { rows: case.rows.max(case.cols), cols: case.rows.min(case.cols), ..case };
-        let form = grouped(draw::form(rng, case.types[1], &BLOCKS));
+        let form = Form::grouped(draw::form(rng, case.types[1], &BLOCKS));
         let (source, routing) =
             (Source::new(rng, case, Stack::Single, form), draw::groups_within(rng, case.rows));
         check(stage, Input { stop_at: Some(&routing), ..source.input() }, form)
@@ -38,7 +34,7 @@ fn empty_and_exactly_full_experts(ctx: &Context) -> Outcome {
     plans.into_iter().try_for_each(|(counts, alignment)| {
         Case { cols: 144, ..Case::PLAIN }.run_everywhere(ctx, |stage, case| {
             let routing = draw::groups(&mut stage.rng, counts, alignment);
-            let form = grouped(draw::form(&mut stage.rng, F8E4M3, &[Block::B1x128]));
+            let form = Form::grouped(draw::form(&mut stage.rng, F8E4M3, &[Block::B1x128]));
             let x = draw::patchwork(&mut stage.rng, BF16, [routing.rows() + 5, case.cols], form);
             check(stage, Input { stop_at: Some(&routing), ..Input::new(&x) }, form)
         })
@@ -51,7 +47,7 @@ fn a_group_is_its_expert_quantised_alone(ctx: &Context) -> Outcome {
     let routing = draw::groups(&mut stage.rng, &[0, 128, 300, 0, 1, 0], 128);
     let plan = stage.make_plan(&routing)?;
     for (block, layout) in BLOCKS.into_iter().flat_map(|block| LAYOUTS.map(|at| (block, at))) {
-        let form = grouped(Form::new(block, Recipe::Mx).with_layout(layout));
+        let form = Form::grouped(Form::new(block, Recipe::Mx).with_layout(layout));
         let x = draw::patchwork(&mut stage.rng, BF16, [routing.rows() + 128, 37], form);
         let mut out = stage.fp8_output(form.stored(x.shape()), form, Stack::Single)?;
         let options = QuantizeOptions::default().transposed().stop_at(&plan);
@@ -91,7 +87,7 @@ fn a_group_is_its_expert_quantised_alone(ctx: &Context) -> Outcome {
 /// An expert that is cut short has no place for its codes, so nothing is written.
 fn a_short_input_is_a_fault(ctx: &Context) -> Outcome {
     let straight = Form::new(Block::B1x128, Recipe::Paddle);
-    let form = grouped(straight);
+    let form = Form::grouped(straight);
     Case::PLAIN.run_everywhere(ctx, |stage, _| {
         let routing = draw::groups(&mut stage.rng, &[100, 130], 128);
         let x = draw::patchwork(&mut stage.rng, BF16, [256, 32], form);

@@ -8,7 +8,6 @@ use fused_moe::{
     Block, Context, Element, F8E4M3, Matrix, Quantized, Recipe, ScaleLayout, View, bf16,
 };
 
-use super::groups::grouped;
 use crate::common::ops::{Form, Fp8, Gated, Input, Ops, Quantizing, Reference, Stack};
 use crate::common::{Array, Outcome, Stage, tests, typed};
 use crate::huge::cut_launches_short;
@@ -96,7 +95,7 @@ fn stacked_and_grouped(ctx: &Context) -> Outcome {
     let options = QuantizeOptions::default().transposed();
 
     let form = COLUMNS.transposed();
-    let mut out = output(ctx, x.rows(), grouped(form))?;
+    let mut out = output(ctx, x.rows(), Form::grouped(form))?;
     ops::quantize(ctx, &x, &mut out, options.stop_at(&plan))?;
     let group = out.view().group(HEAD..HEAD + 128)?;
     let [codes, scales] =

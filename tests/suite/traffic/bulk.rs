@@ -1,40 +1,44 @@
 //! What each bulk kernel must do on sm_90.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context as _, ensure};
 use fused_moe::Context;
 
-use super::job::{Job, MODELS, MOST_INSTRUCTIONS, Tally};
-use super::{FAMILIES, is_verbose};
+use super::{internal, is_verbose};
 use crate::common::{Outcome, Sim, Suite};
 use crate::sass::code::kernels;
-
-/// Gives a job every form of the ops that launch the kernels of one stem.
-pub type Forms = fn(&mut Job<'_>) -> Outcome;
+use crate::table;
+use crate::table::traffic::{Job, MODELS, MOST_INSTRUCTIONS, SLOW_PATHS, Tally, stem_of};
 
 /// What hides the latency of an H100's memory, for each multiprocessor.
 const LEAST_BYTES_IN_FLIGHT: u64 = 32 << 10;
-/// The ends of the names of kernels for unaligned views, which are held to nothing.
-const SLOW_PATHS: [&str; 4] = ["any", "by4", "by2", "by1"];
-
-fn bulk() -> impl Iterator<Item = &'static (&'static str, Forms)> {
-    FAMILIES.iter().flat_map(|family| family.bulk)
-}
-
 pub fn register(suite: &mut Suite) {
     suite.no_device("traffic::bulk::no_kernel_is_left_out", no_kernel_is_left_out);
     suite.sim("traffic::bulk::all_fill_the_gpu", all_fill_the_gpu);
-    for &(stem, forms) in bulk() {
+    for stem in bulk_stems() {
         suite.sim(&format!("traffic::bulk::{stem}"), move |ctx, sim| {
-            keeps_its_limits(ctx, sim, stem, forms)
+            keeps_its_limits(ctx, sim, stem)
         });
     }
 }
 
-pub fn stem_of(kernel: &str) -> String {
-    let is_variant = |part: &&str| {
-        ["f32", "bf16", "e4m3", "e5m2", "fp8", "wide"].contains(part) || SLOW_PATHS.contains(part)
-    };
-    Vec::from_iter(kernel.split('_').filter(|part| !is_variant(part))).join("_")
+fn bulk_stems() -> BTreeSet<&'static str> {
+    let of_ops = table::ops::all().into_iter().flat_map(|op| op.bulk).map(|(stem, _)| stem);
+    of_ops.chain(internal::BULK.map(|(stem, _)| stem)).collect()
+}
+
+/// Gives a job every form of the ops that launch the kernels of one stem.
+fn run_forms(job: &mut Job<'_>, stem: &str) -> Outcome {
+    for op in table::ops::all() {
+        for (_, forms) in op.bulk.iter().filter(|(own, _)| *own == stem) {
+            match forms {
+                Some(forms) => forms(job)?,
+                None => job.check_type_pairs(op.name, [job.tokens, job.model.hidden], op.run)?,
+            }
+        }
+    }
+    internal::BULK.iter().filter(|(own, _)| *own == stem).try_for_each(|(_, forms)| forms(job))
 }
 
 /// The figure reached, where that is above the limit.
@@ -47,23 +51,27 @@ fn most_sass(kernel: &str) -> f64 {
 }
 
 fn no_kernel_is_left_out() -> Outcome {
+    let bulk = bulk_stems();
+    let small = Vec::from_iter(
+        table::ops::all().iter().flat_map(|op| op.small).chain(&internal::SMALL).copied(),
+    );
     for name in kernels()?.keys() {
-        let stem = stem_of(name);
-        let is_small = FAMILIES.iter().any(|family| family.small.contains(&&*stem))
-            && !name.ends_with("_wide");
+        let stem = &*stem_of(name);
+        let is_small = small.contains(&stem) && !name.ends_with("_wide");
         ensure!(
-            is_small || super::gemm::is_held_elsewhere(&stem) || bulk().any(|row| row.0 == stem),
-            "no file of tests/suite/traffic names {stem}, the stem of {name}"
+            is_small || bulk.contains(stem) || internal::is_held_elsewhere(stem),
+            "no row of tests/table names {stem}, the stem of {name}"
         );
     }
     Ok(())
 }
 
 /// Traffic, bank conflicts and instructions on the simulator, and then the machine code.
-fn keeps_its_limits(ctx: &Context, sim: &Sim, stem: &str, forms: Forms) -> Outcome {
+fn keeps_its_limits(ctx: &Context, sim: &Sim, stem: &str) -> Outcome {
     let mut tally = Tally::default();
     for model in MODELS {
-        forms(&mut Job::few_tokens(ctx, sim, model, &mut tally)?).context(format!("{model:?}"))?;
+        run_forms(&mut Job::few_tokens(ctx, sim, model, &mut tally), stem)
+            .context(format!("{model:?}"))?;
     }
     if is_verbose() {
         tally.print();
@@ -79,8 +87,8 @@ fn keeps_its_limits(ctx: &Context, sim: &Sim, stem: &str, forms: Forms) -> Outco
             continue;
         }
         let threads = shapes.iter().map(|&shape| kernel.resident_threads(shape)).min().unwrap();
-        let (in_flight, instructions) =
-            (threads * kernel.bytes_in_flight(), kernel.instructions_per_byte());
+        let in_flight = threads * kernel.bytes_in_flight();
+        let instructions = kernel.instructions_per_byte();
         if is_verbose() {
             println!("{name:44} {} KiB in flight, {instructions:.2} SASS a byte", in_flight >> 10);
         }
@@ -95,9 +103,10 @@ fn all_fill_the_gpu(ctx: &Context, sim: &Sim) -> Outcome {
     for model in [MODELS[1], MODELS[3], MODELS[5]] {
         for skewed in [false, true] {
             let tally = &mut Tally::default();
-            let mut job = Job::full_size(ctx, sim, model, skewed, tally)?;
-            for &(stem, forms) in bulk() {
-                forms(&mut job).context(format!("{stem}, {model:?}, skewed: {skewed}"))?;
+            let mut job = Job::full_size(ctx, sim, model, skewed, tally);
+            for stem in bulk_stems() {
+                run_forms(&mut job, stem)
+                    .context(format!("{stem}, {model:?}, skewed: {skewed}"))?;
             }
         }
     }

@@ -8,10 +8,10 @@ use fused_moe::comm::ThreadComm;
 use fused_moe::ops::{self, AdamwState, GradientNorm, QuantizeOptions, SwigluOptions};
 use fused_moe::{Context, Element, F8E4M3, Matrix, Quantized, View, bf16};
 
-use super::fp8::{COLUMNS, ROWS};
-use super::plan;
 use crate::common::ops::{Form, Stack};
-use crate::common::{Outcome, Sim, tests};
+use crate::common::{Outcome, Sim, Stage, tests};
+use crate::table::fp8::{COLUMNS, ROWS};
+use crate::table::traffic::few_tokens;
 
 tests! {
     cuda: all_give_the_same_bits, a_long_run_of_the_norm_does_not_overflow;
@@ -42,7 +42,7 @@ fn results(ctx: &Context, [rows, cols]: [usize; 2]) -> Outcome<Vec<Vec<u8>>> {
     ops::swiglu(ctx, tall, &mut down, SwigluOptions::default().transposed())?;
     ops::swiglu(ctx, tall, &mut activated, SwigluOptions::default())?;
 
-    let plan = plan(ctx, 3)?;
+    let plan = Stage::tight(ctx).make_plan(&few_tokens(3))?;
     let (tokens, unzipped) = (x.view().slice_rows(..plan.tokens())?, [plan.capacity(), cols]);
     let (mut y, mut y_fp8) = (Matrix::zeros(ctx, unzipped)?, fp8(ROWS, unzipped)?);
     let (mut sum, mut merged) =

@@ -15,6 +15,12 @@ pub struct Fp8 {
 }
 
 impl Fp8 {
+    /// See [`Array::blank`].
+    pub fn blank(shape: [usize; 2], form: Form, stack: Stack) -> Self {
+        let scales = Array::blank(form.scale_dtype(), form.scheme(stack).scale_shape(shape));
+        Self { codes: Array::blank(form.dtype, shape), scales }
+    }
+
     pub fn expect(&self, wanted: &Self, name: &str) -> Outcome {
         self.scales.expect(&wanted.scales, &format!("{name} scales"))?;
         self.codes.expect(&wanted.codes, &format!("{name} codes"))
@@ -59,6 +65,18 @@ impl Form {
     /// The same blocks of the input, stored transposed.
     pub const fn transposed(self) -> Self {
         Self { block: self.block.transposed(), transposed: !self.transposed, ..self }
+    }
+
+    /// Transposed, with a matrix for each expert of a plan.
+    pub const fn grouped(self) -> Self {
+        Self { transposed: true, grouped: true, ..self }
+    }
+
+    /// The bytes of the codes and the scales that an input of `shape` becomes.
+    pub fn bytes(self, shape: [usize; 2]) -> usize {
+        let [down, across] = self.blocks(self.stored(shape));
+        let scale_bytes = if self.layout == ScaleLayout::PackedUe8m0 { 1 } else { 4 };
+        shape[0] * shape[1] + down * across * scale_bytes
     }
 
     pub fn scheme(self, stack: Stack) -> Scheme {
