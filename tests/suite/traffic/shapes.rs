@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use fused_moe::ScaleLayout::ColumnMajor;
 use fused_moe::comm::ThreadComm;
-use fused_moe::ops::{self, AdamwState, GradientNorm, QuantizeOptions, SwigluOptions};
+use fused_moe::ops::{
+    self, AdamwOptions, AdamwState, GradientNorm, QuantizeOptions, SwigluOptions,
+};
 use fused_moe::{Context, Element, F8E4M3, Matrix, Quantized, View, bf16};
 
 use crate::common::ops::{Form, Stack};
@@ -62,7 +64,7 @@ fn results(ctx: &Context, [rows, cols]: [usize; 2]) -> Outcome<Vec<Vec<u8>>> {
         (Matrix::<f32>::zeros(ctx, sum.shape())?, Matrix::zeros(ctx, sum.shape())?);
     let powers = Matrix::from_slice(ctx, &[0.9, 0.999], [1, 2])?;
     let state = AdamwState::new(&mut m, &mut v, &powers);
-    ops::adamw(ctx, tokens, &mut sum, state, Some(&norm), &Default::default())?;
+    ops::adamw(ctx, tokens, &mut sum, state, Some(&norm), AdamwOptions::default())?;
 
     results.extend([norm.read(ctx)?.to_ne_bytes().to_vec(), bits(ctx, back.view())?]);
     for matrix in [y, sum, merged, half, m, v] {
