@@ -88,7 +88,7 @@ pub fn random_placements(
     let mut left = ranks;
     let mut placements = Vec::new();
     for _ in 0..rng.usize(..3) {
-        lens.push(pick(rng, &Vec::from_iter((1..=left).filter(|len| left % len == 0))));
+        lens.push(pick(rng, &Vec::from_iter((1..=left).filter(|len| left.is_multiple_of(*len)))));
         left /= lens[lens.len() - 1];
     }
     lens.push(left);
@@ -126,7 +126,7 @@ fn any_mesh_matches_plain_loops() -> Outcome {
             let mut at = vec![0; mesh.shape().len()];
             for (axis, len) in mesh.shape().iter().enumerate().rev() {
                 at[axis] = position % len;
-                position = position / len;
+                position /= len;
             }
             assert_eq!(mesh.coordinates(rank).as_ref(), Some(&at));
             // For each axis, the indices of each of its parts.

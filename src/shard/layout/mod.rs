@@ -13,11 +13,9 @@ mod spec;
 mod summary;
 
 pub use assignment::Assignment;
-pub(crate) use conventions::is_list;
+pub(crate) use conventions::{experts_in, is_list};
 #[cfg(feature = "checkpoint")]
-pub(crate) use conventions::{
-    experts_in, fused_axes, is_expert_weight, is_linear_weight, layer_in,
-};
+pub(crate) use conventions::{fused_axes, is_expert_weight, is_linear_weight, layer_in};
 pub use rule::TensorRule;
 pub use settings::{Layout, LayoutBuilder};
 pub use spec::TensorSpec;

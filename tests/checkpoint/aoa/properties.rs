@@ -69,7 +69,7 @@ impl Program {
         let mut left = key;
         if rng.usize(..4) == 0 {
             x = x.t();
-            left = left + "^T";
+            left += "^T";
         }
         let axes = x.shape.len();
         let axis = rng.usize(..x.shape.len());
