@@ -3,8 +3,10 @@
 use std::time::Instant;
 
 use super::*;
+use crate::DType;
 use crate::checkpoint::Format;
 use crate::checkpoint::catalog::{CatalogBuilder, Listing};
+use crate::checkpoint::expr::Expr;
 
 /// A parameter and all its entries.
 fn add(builder: &mut CatalogBuilder, name: &str, shape: &[usize]) {
