@@ -1,5 +1,5 @@
-// The top-k router and its gradient. A warp takes a token, whose scores and keys wait in shared
-// memory, and lane k takes slot k. They move little data: their instructions bound them.
+// The top-k router, its replay and its gradient. A warp takes a token, whose scores and keys wait
+// in shared memory, and lane k takes slot k. They move little data: their instructions bound them.
 #include "abi/router.h"
 #include "padding.cuh"
 #include "score.cuh"
@@ -158,6 +158,25 @@ DEVICE float sum_of_slots(float value, int topk) {
   return sum;
 }
 
+// What normalizing divides the scores of a token's slots by.
+struct Divisor {
+  float value;
+  // Whether it is the least allowed, and so does not depend on the scores.
+  bool clamped;
+
+  DEVICE Divisor(const RouterInput& in, float score, int topk) {
+    const float sum = sum_of_slots(score, topk) + in.norm_epsilon;
+    clamped = sum < in.norm_min;
+    value = clamped ? in.norm_min : sum;
+  }
+};
+
+// Lane k turns the score of slot k into its weight.
+DEVICE float weight_of(const RouterInput& in, float score, int topk) {
+  if (in.normalize) score /= Divisor(in, score, topk).value;
+  return score * in.scale;
+}
+
 template <bool kConstantSizes = true>
 DEVICE void route(const RouterParams& p, uint32_t score, int experts, int topk,
                   const ExpertGroupsArg& groups) {
@@ -177,9 +196,7 @@ DEVICE void route(const RouterParams& p, uint32_t score, int experts, int topk,
     expert = kConstantSizes ? select_from_candidates(row, topk) : select_in_rounds(row, topk);
 
     // The weights come from the scores, never from the keys.
-    weight = scorer.score(__ldg(logits + expert));
-    if (in.normalize) weight /= sum_of_slots(weight, topk) + kTinySum;
-    weight *= in.scale;
+    weight = weight_of(in, scorer.score(__ldg(logits + expert)), topk);
   }
   if (lane_index() < topk) {
     *element<int32_t>(p.ids, token, lane_index()) = expert;
@@ -202,6 +219,40 @@ KERNEL(router, kBlockThreads, RouterParams) {
     route(p, kScoreSoftmax, 128, 8, {});
   } else {
     route<false>(p, score, experts, topk, groups);
+  }
+}
+
+// The row of `recorded` that holds a token's ids, or -1 for padding and for a bad token id.
+DEVICE int64_t recorded_row(const RouterReplayParams& p, int64_t token) {
+  if (is_padding(p.input.padding, token)) return -1;
+  if (!p.token_ids.matrix.data) return token;
+  const int64_t token_id = load_index(p.token_ids, token, 0);
+  if (0 <= token_id && token_id < p.vocabulary) return token_id;
+  report(p.token_fault, kFaultOutOfRange, token, token_id, p.vocabulary);
+  return -1;
+}
+
+// Only the softmax reads more than K logits.
+KERNEL(router_replay, kBlockThreads, RouterReplayParams) {
+  const RouterInput& in = p.input;
+  const int64_t token = thread_in_grid() / kWarpSize;
+  if (token >= in.tokens) return;
+  const int lane = lane_index();
+  int expert = -1;
+  float weight = 0.0f;
+
+  if (const int64_t row = recorded_row(p, token); row >= 0) {
+    const int64_t id = lane < in.topk ? load_index(p.recorded.index, row, lane) : -1;
+    const float* logits = element<float>(in.logits, token, 0);
+    const Scorer scorer = in.score == kScoreSoftmax
+                              ? load_exps(logits, SharedScores(in.experts, in.warp_words))
+                              : Scorer{in.score};
+    expert = check_id(id, row, lane, in.experts, p.recorded.fault).expert;
+    weight = weight_of(in, expert >= 0 ? scorer.score(__ldg(logits + expert)) : 0.0f, in.topk);
+  }
+  if (lane < in.topk) {
+    *element<int32_t>(p.ids, token, lane) = expert;
+    *element<float>(p.weights, token, lane) = expert >= 0 ? weight : 0.0f;
   }
 }
 
@@ -231,8 +282,9 @@ KERNEL(router_bwd, kBlockThreads, RouterBwdParams) {
 
   float dscore = chosen ? in.scale * __ldg(element<float>(p.dweights, token, lane)) : 0.0f;
   if (in.normalize) {
-    const float divisor = sum_of_slots(score, in.topk) + kTinySum;
-    dscore = (dscore - sum_of_slots(dscore * (score / divisor), in.topk)) / divisor;
+    const Divisor divisor(in, score, in.topk);
+    const float mean = sum_of_slots(dscore * (score / divisor.value), in.topk);
+    dscore = (divisor.clamped ? dscore : dscore - mean) / divisor.value;
   }
   if (coupled) {
     const float mean = sum_of_slots(chosen ? dscore * score : 0.0f, in.topk);

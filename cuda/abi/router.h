@@ -12,6 +12,9 @@ struct RouterInput {
   int32_t topk;
   uint32_t score;
   uint32_t normalize;
+  // The divisor is max(sum + norm_epsilon, norm_min).
+  float norm_epsilon;
+  float norm_min;
   float scale;
   // The shared memory of one warp.
   int32_t warp_words;
@@ -30,6 +33,17 @@ struct RouterParams {
   struct RouterInput input;
   struct MatrixArg bias;  // null for none
   struct ExpertGroupsArg groups;
+  struct MatrixArg ids;
+  struct MatrixArg weights;
+};
+
+struct RouterReplayParams {
+  struct RouterInput input;
+  // Token t has row t of `recorded`, or the row that `token_ids` names, of `vocabulary` in all.
+  struct IdsArg recorded;
+  struct IndexArg token_ids;  // null for none
+  int64_t vocabulary;
+  struct FaultArg token_fault;
   struct MatrixArg ids;
   struct MatrixArg weights;
 };

@@ -18,7 +18,7 @@
 //!   long take the fast kernels; other views give the same bits more slowly.
 //! - Arithmetic is IEEE f32, rounded to nearest even, with subnormals. Results repeat bit for bit,
 //!   and are the same on both devices, NaN payloads aside, but for those of [`swiglu`] and
-//!   [`swiglu_bwd`], the sums of [`zip_bwd`], and the GEMMs.
+//!   [`swiglu_bwd`], [`rms_norm`] and [`rms_norm_bwd`], the sums of [`zip_bwd`], and the GEMMs.
 
 mod adamw;
 mod balance;
@@ -29,9 +29,11 @@ mod loss;
 pub(crate) mod matmul;
 mod norm;
 mod padding;
+mod partials;
 mod placement;
 mod plan;
 mod quantize;
+mod rms_norm;
 mod router;
 mod slots;
 mod subbatch;
@@ -48,6 +50,7 @@ pub use norm::*;
 pub use placement::*;
 pub use plan::*;
 pub use quantize::*;
+pub use rms_norm::*;
 pub use router::*;
 pub use subbatch::*;
 pub use swiglu::*;

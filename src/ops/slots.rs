@@ -3,17 +3,17 @@
 use super::plan::index_at;
 use super::{MAX_EXPERTS, MAX_TOPK};
 use crate::device::cuda::{Cuda, abi};
-use crate::device::{Fault, Op};
+use crate::device::{Fault, Op, Site};
 use crate::error::ensure;
 use crate::{Dyn, Error, Result, View};
 
 /// Four steps for each warp of a block: enough to repay clearing and adding up a histogram.
 const TILE_SLOTS: usize = 4 * abi::kBlockThreads as usize;
 
-/// The argument `ids` `[T, K]`, whose entries should be −1 or distinct experts.
+/// An argument such as `ids` `[T, K]`, whose entries should be −1 or distinct experts.
 #[derive(Clone, Copy)]
 pub(super) struct Ids<'a> {
-    op: Op<'a>,
+    site: Site,
     pub view: View<'a, Dyn>,
     pub experts: usize,
 }
@@ -40,10 +40,20 @@ pub(super) fn expect_countable(op: Op<'_>, argument: &str, tokens: usize) -> Res
 
 impl<'a> Ids<'a> {
     /// `experts` is at most [`MAX_EXPERTS`].
-    pub fn new(op: Op<'a>, view: View<'a, Dyn>, experts: usize) -> Result<Self> {
+    pub fn new(op: Op<'_>, view: View<'a, Dyn>, experts: usize) -> Result<Self> {
+        Self::named(op, "ids", view, experts)
+    }
+
+    /// The same for an argument of another name.
+    pub fn named(
+        op: Op<'_>,
+        argument: &'static str,
+        view: View<'a, Dyn>,
+        experts: usize,
+    ) -> Result<Self> {
         expect_topk(op, view.cols())?;
-        op.expect_here("ids", view)?;
-        Ok(Self { op, view, experts })
+        op.expect_here(argument, view)?;
+        Ok(Self { site: op.site(argument, "expert"), view, experts })
     }
 
     /// The expert of each slot of a token in host memory. A bad id counts as none, and becomes the
@@ -62,7 +72,7 @@ impl<'a> Ids<'a> {
                     continue;
                 }
             };
-            error.get_or_insert_with(|| fault.at(self.op.site("ids", "expert")));
+            error.get_or_insert_with(|| fault.at(self.site));
         }
         slots.into_iter().take(self.view.cols())
     }
@@ -72,7 +82,7 @@ impl<'a> Ids<'a> {
             index: self.view.region.into(),
             topk: self.view.cols() as i32,
             experts: self.experts as i32,
-            fault: cuda.fault_arg(self.op.site("ids", "expert")),
+            fault: cuda.fault_arg(self.site),
         }
     }
 

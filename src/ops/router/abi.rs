@@ -11,6 +11,8 @@ pub struct RouterInput {
     pub topk: i32,
     pub score: u32,
     pub normalize: u32,
+    pub norm_epsilon: f32,
+    pub norm_min: f32,
     pub scale: f32,
     pub warp_words: i32,
 }
@@ -27,6 +29,16 @@ pub struct RouterParams {
     pub input: RouterInput,
     pub bias: MatrixArg,
     pub groups: ExpertGroupsArg,
+    pub ids: MatrixArg,
+    pub weights: MatrixArg,
+}
+#[repr(C)]
+pub struct RouterReplayParams {
+    pub input: RouterInput,
+    pub recorded: IdsArg,
+    pub token_ids: IndexArg,
+    pub vocabulary: i64,
+    pub token_fault: FaultArg,
     pub ids: MatrixArg,
     pub weights: MatrixArg,
 }

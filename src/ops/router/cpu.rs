@@ -2,8 +2,9 @@
 
 use rayon::prelude::*;
 
-use super::score::{PackedScoreIndex, Scorer, TINY_SUM};
-use super::{ExpertGroups, RouterOptions, Score};
+use super::replay::Recorded;
+use super::score::{PackedScoreIndex, Scorer};
+use super::{ExpertGroups, Norm, RouterOptions, Score};
 use crate::device::cpu;
 use crate::ops::slots::Ids;
 use crate::{Result, View, ViewMut};
@@ -40,12 +41,65 @@ pub(super) fn router(
             for (k, key) in PackedScoreIndex::best(&mut keys, topk).iter().enumerate() {
                 (ids[k], weights[k]) = (key.index() as i32, scorer.scores[key.index()]);
             }
-            let divisor =
-                if options.normalize { sum(weights.iter().copied()) + TINY_SUM } else { 1.0 };
-            weights.iter_mut().for_each(|weight| *weight = *weight / divisor * options.scale);
+            scores_to_weights(weights, options);
         }
     });
     Ok(())
+}
+
+/// What normalizing divides the scores of a token's slots by.
+struct Divisor {
+    value: f32,
+    /// Whether it is the least allowed, and so does not depend on the scores.
+    clamped: bool,
+}
+
+impl Divisor {
+    fn new(norm: Norm, scores: impl Iterator<Item = f32>) -> Self {
+        let sum = sum(scores) + norm.epsilon;
+        let clamped = sum < norm.min;
+        Self { value: if clamped { norm.min } else { sum }, clamped }
+    }
+}
+
+fn scores_to_weights(slots: &mut [f32], options: RouterOptions<'_>) {
+    let divisor = options.norm.map_or(1.0, |norm| Divisor::new(norm, slots.iter().copied()).value);
+    slots.iter_mut().for_each(|slot| *slot = *slot / divisor * options.scale);
+}
+
+pub(super) fn replay(
+    logits: View<'_, f32>,
+    recorded: Recorded<'_>,
+    ids: ViewMut<'_, i32>,
+    weights: ViewMut<'_, f32>,
+    options: RouterOptions<'_>,
+) -> Result<()> {
+    let rows = Scorer::task_tokens(logits.cols());
+    let blocks = cpu::row_blocks(ids, rows).zip(cpu::row_blocks(weights, rows));
+    let errors = blocks.map(|((tokens, ids), (_, weights))| {
+        let mut scorer = Scorer::new(options.score, logits.cols());
+        let mut error = None;
+        let outputs = cpu::rows_mut::<i32, _>(ids).zip(cpu::rows_mut::<f32, _>(weights));
+        for (token, (ids, weights)) in tokens.zip(outputs) {
+            ids.fill(-1);
+            weights.fill(0.0);
+            if !options.padding.host_is_live(token) {
+                continue;
+            }
+            let Some(row) = recorded.host_row(token, &mut error) else { continue };
+            scorer.load(logits.row(token));
+            for (k, expert) in recorded.ids.host_experts(row, &mut error).enumerate() {
+                let Some(expert) = expert else { continue };
+                ids[k] = expert as i32;
+                weights[k] = scorer.scores[expert];
+            }
+            scores_to_weights(weights, options);
+            // An empty slot's weight is +0 whatever the divisor and the scale.
+            (0..ids.len()).filter(|&k| ids[k] < 0).for_each(|k| weights[k] = 0.0);
+        }
+        error
+    });
+    errors.reduce(|| None, Option::or).map_or(Ok(()), Err)
 }
 
 /// Removes the keys of all but the best groups. `group_scores` is scratch.
@@ -108,10 +162,11 @@ pub(super) fn router_bwd(
                 let dscore = options.scale * dweight;
                 Some(SelectedExpert { expert, score: scorer.scores[expert], dscore })
             }));
-            if options.normalize {
-                let divisor = sum(selected.iter().map(|c| c.score)) + TINY_SUM;
-                let mean = sum(selected.iter().map(|c| c.dscore * (c.score / divisor)));
-                selected.iter_mut().for_each(|c| c.dscore = (c.dscore - mean) / divisor);
+            if let Some(norm) = options.norm {
+                let divisor = Divisor::new(norm, selected.iter().map(|c| c.score));
+                let terms = selected.iter().map(|c| c.dscore * (c.score / divisor.value));
+                let mean = if divisor.clamped { 0.0 } else { sum(terms) };
+                selected.iter_mut().for_each(|c| c.dscore = (c.dscore - mean) / divisor.value);
             }
             if options.score == Score::Softmax {
                 let mean = sum(selected.iter().map(|c| c.dscore * c.score));

@@ -1,3 +1,4 @@
+use super::replay::Recorded;
 use super::{ExpertGroups, RouterOptions, Score, abi};
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::ops::slots::Ids;
@@ -34,6 +35,7 @@ fn input(
 ) -> Result<(Grid, abi::RouterInput)> {
     let [tokens, experts] = logits.shape();
     let (grid, warp_words) = row_warps(tokens, experts, extra_words)?;
+    let norm = options.norm.unwrap_or_default();
     let input = abi::RouterInput {
         logits: logits.region.into(),
         padding: abi::MatrixArg::optional(options.padding.0),
@@ -41,7 +43,9 @@ fn input(
         experts: experts as i32,
         topk: topk as i32,
         score: options.score.arg(),
-        normalize: options.normalize.into(),
+        normalize: options.norm.is_some().into(),
+        norm_epsilon: norm.epsilon,
+        norm_min: norm.min,
         scale: options.scale,
         warp_words,
     };
@@ -73,6 +77,31 @@ pub(super) fn router(
     // SAFETY: the outputs are [T, K] with 1 <= K <= 32, at least K experts are eligible, the bias
     // and the mask have E and T rows, and each warp has shared words for its experts and groups.
     unsafe { cuda.launch(Kernel::new("router", "router"), grid, &params) }
+}
+
+pub(super) fn replay(
+    cuda: &Cuda,
+    logits: View<'_, f32>,
+    recorded: Recorded<'_>,
+    ids: ViewMut<'_, i32>,
+    weights: ViewMut<'_, f32>,
+    options: RouterOptions<'_>,
+) -> Result<()> {
+    let (grid, input) = input(logits, ids.cols(), 0, options)?;
+    let no_token_ids = abi::IndexArg { matrix: abi::MatrixArg::NONE, is_i64: 0 };
+    let params = abi::RouterReplayParams {
+        input,
+        recorded: recorded.ids.arg(cuda),
+        token_ids: recorded.token_ids.map_or(no_token_ids, |token_ids| token_ids.region.into()),
+        vocabulary: recorded.ids.view.rows() as i64,
+        token_fault: cuda.fault_arg(recorded.token_site),
+        ids: ids.region.into(),
+        weights: weights.region.into(),
+    };
+    // SAFETY: the outputs are [T, K] with K <= 32, and the recorded ids have K columns. Either they
+    // or the token ids have T rows, as does the mask, and each warp has shared words for its
+    // experts. The kernel checks each id of either kind.
+    unsafe { cuda.launch(Kernel::new("router", "router_replay"), grid, &params) }
 }
 
 pub(super) fn router_bwd(

@@ -3,9 +3,11 @@
 mod abi;
 mod cpu;
 mod cuda;
+mod replay;
 pub(super) mod score;
 
 pub(super) use cuda::row_warps;
+pub use replay::{router_by_token, router_replay};
 
 use super::IndexElement;
 use super::padding::Padding;
@@ -26,7 +28,7 @@ pub enum Score {
     SqrtSoftplus,
 }
 
-/// The options of [`router`] and [`router_bwd`].
+/// The options of [`router`], [`router_replay`], [`router_by_token`] and [`router_bwd`].
 ///
 /// ```
 /// # use fused_moe::{Context, Matrix, ops::{RouterOptions, Score}};
@@ -41,9 +43,16 @@ pub struct RouterOptions<'a> {
     score: Score,
     bias: Option<View<'a, f32>>,
     groups: Option<ExpertGroups>,
-    normalize: bool,
+    norm: Option<Norm>,
     scale: f32,
     padding: Padding<'a>,
+}
+
+/// The chosen scores are divided by max(their sum + `epsilon`, `min`).
+#[derive(Clone, Copy, Debug, Default)]
+struct Norm {
+    epsilon: f32,
+    min: f32,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,12 +66,17 @@ impl<'a> RouterOptions<'a> {
     /// Chooses the experts with the largest scores, and takes those as their weights.
     pub fn new(score: Score) -> Self {
         let padding = Padding::default();
-        Self { score, bias: None, groups: None, normalize: false, scale: 1.0, padding }
+        Self { score, bias: None, groups: None, norm: None, scale: 1.0, padding }
     }
 
     /// Short for `new(Score::Softmax)`.
     pub fn softmax() -> Self {
         Self::new(Score::Softmax)
+    }
+
+    /// How the logits become scores.
+    pub fn score(&self) -> Score {
+        self.score
     }
 
     /// Chooses by score plus `bias` `[E, 1]`. The bias enters no weight and has no gradient;
@@ -81,10 +95,24 @@ impl<'a> RouterOptions<'a> {
     }
 
     /// Divides the chosen scores by their sum plus 1e-20. After a softmax, that equals a softmax of
-    /// the chosen logits alone, as Mixtral, Qwen3 and Granite have it.
+    /// the chosen logits alone, as Mixtral, Qwen3 and Granite have it. A
+    /// [`norm_epsilon`](Self::norm_epsilon) or [`norm_min`](Self::norm_min) stays as it is.
     #[doc(alias = "norm_topk_prob")]
     pub fn normalized(self) -> Self {
-        Self { normalize: true, ..self }
+        if self.norm.is_some() { self } else { self.norm_epsilon(score::TINY_SUM) }
+    }
+
+    /// Divides the chosen scores by their sum plus `epsilon`, which is finite and not negative.
+    /// LFM2 has 1e-6. It replaces a [`norm_min`](Self::norm_min).
+    pub fn norm_epsilon(self, epsilon: f32) -> Self {
+        Self { norm: Some(Norm { epsilon, min: 0.0 }), ..self }
+    }
+
+    /// Divides the chosen scores by max(their sum, `min`), as ERNIE 4.5 does. `min` is finite and
+    /// not negative. It replaces a [`norm_epsilon`](Self::norm_epsilon).
+    #[doc(alias = "moe_norm_min")]
+    pub fn norm_min(self, min: f32) -> Self {
+        Self { norm: Some(Norm { epsilon: 0.0, min }), ..self }
     }
 
     /// Multiplies the weights by `factor`, last of all.
@@ -115,6 +143,13 @@ impl<'a> RouterOptions<'a> {
         op.expect_here("logits", logits)?;
         self.bias.map_or(Ok(()), |bias| op.expect("bias", bias, [experts, 1]))?;
         self.groups.map_or(Ok(()), |groups| groups.check(op, experts, topk))?;
+        let Norm { epsilon, min } = self.norm.unwrap_or_default();
+        for (name, value) in [("norm_epsilon", epsilon), ("norm_min", min)] {
+            ensure!(
+                (0.0..f32::INFINITY).contains(&value),
+                "{op}: `{name}` is {value}, expected a finite number from 0 up"
+            );
+        }
         self.padding.check(op, tokens)
     }
 }
@@ -146,6 +181,8 @@ impl ExpertGroups {
 /// An expert's key is its [`Score`] p plus its bias. `ids` `[T, K]` gets the eligible experts with
 /// the largest keys, best first, and `weights` `[T, K]` gets p / D · scale, where D is 1 or,
 /// [normalized](RouterOptions::normalized), the sum of the chosen p plus 1e-20.
+/// [`norm_epsilon`](RouterOptions::norm_epsilon) and [`norm_min`](RouterOptions::norm_min) give
+/// other D.
 ///
 /// Ties, among groups too, go to the lower index. A NaN key ranks as −inf, so ids are always
 /// distinct and in range; a NaN score still gives a NaN weight.
@@ -183,10 +220,12 @@ pub fn router<'a, 'b, 'c>(
 }
 
 /// Writes `dlogits` `[T, E]`, the gradient of [`router`]'s weights, from its `logits` `[T, E]`,
-/// `ids` `[T, K]` and options, and from `dweights` `[T, K]`.
+/// `ids` `[T, K]` and options, and from `dweights` `[T, K]`. It is also the gradient of
+/// [`router_replay`] and [`router_by_token`], from the `ids` that they wrote.
 ///
 /// With g = scale · dweights, a chosen score has dp = g or, normalized, dp = (g − Σ g·p/D) / D. The
-/// others have dp = 0. Sums run over the slots in order.
+/// others have dp = 0. Where the sum is below [`norm_min`](RouterOptions::norm_min), dp = g / D.
+/// Sums run over the slots in order.
 ///
 /// | Score | dlogits |
 /// |---|---|
