@@ -47,22 +47,37 @@ pub use tensor::{
     QuantizedViewMut, Recipe, ScaleLayout, Scheme, View, ViewMut,
 };
 
+/// The manual's examples are doctests.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/gemm.md")]
-struct GemmManual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/ranks.md")]
-struct RanksManual;
-
-#[cfg(all(doctest, feature = "checkpoint"))]
-#[doc = include_str!("../docs/checkpoints.md")]
-struct CheckpointManual;
-
-#[cfg(all(doctest, feature = "candle"))]
-#[doc = include_str!("../docs/candle.md")]
-struct CandleManual;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/custom-experts.md")]
+    struct CustomExperts;
+    #[doc = include_str!("../docs/gemm.md")]
+    struct Gemm;
+    #[doc = include_str!("../docs/layer.md")]
+    struct Layer;
+    #[doc = include_str!("../docs/layouts.md")]
+    struct Layouts;
+    #[doc = include_str!("../docs/ops.md")]
+    struct Ops;
+    #[doc = include_str!("../docs/optimizer.md")]
+    struct Optimizer;
+    #[doc = include_str!("../docs/ranks.md")]
+    struct Ranks;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
+    #[cfg(feature = "checkpoint")]
+    #[doc = include_str!("../docs/aoa.md")]
+    struct Rules;
+    #[cfg(feature = "checkpoint")]
+    #[doc = include_str!("../docs/checkpoints.md")]
+    struct Checkpoints;
+    #[cfg(feature = "checkpoint")]
+    #[doc = include_str!("../docs/getting-started.md")]
+    struct GettingStarted;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../docs/candle.md")]
+    struct Candle;
+}

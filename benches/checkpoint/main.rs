@@ -1,4 +1,4 @@
-//! Times checkpoints beside plain file operations and PyTorch. See `docs/performance.md`.
+//! Times checkpoints beside plain file operations and PyTorch. See `benches/README.md`.
 //!
 //! `cargo bench --bench checkpoint -- planning` picks by name. Under `cargo test` each benchmark
 //! runs once and small, and its times mean nothing.

@@ -124,7 +124,7 @@ fn at<T, E: Display>(setting: &Spanned<T>) -> impl Fn(E) -> SettingError {
 }
 
 impl Layout {
-    /// Reads a TOML file of at most 1 MiB, with the keys that `docs/layouts.md` lists.
+    /// Reads a TOML file of at most 1 MiB, with the keys that [`Layout`] lists.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = read_text(path, MAX_BYTES)?;

@@ -33,6 +33,12 @@
 //! assert_eq!(u64::try_from(checkpoint.value("step")?)?, 100);
 //! # Ok::<(), Error>(())
 //! ```
+//!
+#![doc = include_str!("format.md")]
+//!
+#![doc = include_str!("limits.md")]
+//!
+#![doc = include_str!("quant/layouts.md")]
 
 #[cfg(target_endian = "big")]
 compile_error!("checkpoints are little-endian: build without the feature `checkpoint`");

@@ -7,6 +7,8 @@
 //! | `NcclComm` | `nccl` | GPUs, each driven by a rank of another communicator |
 //!
 //! All three can [`Split`] into smaller groups. [`all_reduce`] and [`broadcast`] work over any of them.
+//!
+#![doc = include_str!("transports.md")]
 
 mod call;
 #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]

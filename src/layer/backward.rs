@@ -113,13 +113,8 @@ impl<T: Float> MoeLayer<T> {
     /// # Ok::<(), fused_moe::Error>(())
     /// ```
     ///
-    /// # The same bits on any number of ranks
-    /// On the CPU, use [`Combine::Ordered`](super::Combine::Ordered) and one sub-batch size, and deal
-    /// the batch's tokens to the ranks in order, in runs of any length. `dx` and the experts' weight
-    /// gradients then have the same bits everywhere. For the rest, cut the batch into a fixed number
-    /// of shards. Call the losses, `add_router_grads`, [`add_shared`](Self::add_shared) and its
-    /// backward on the rows of one shard at a time, with zeroed buffers for each, and add those up in
-    /// the order of the shards.
+    /// `docs/training.md` tells how to get the same bits on any number of ranks. For the auxiliary
+    /// loss of several ranks' tokens, see [`ExpertLoad`](crate::interop::ExpertLoad).
     pub fn backward<W: Float, E: ExpertsBackward<T> + ?Sized>(
         &self,
         ctx: &Context,

@@ -18,6 +18,10 @@
 //!
 //! If a call that takes no communicator fails, [abort](Communicator::abort) or drop yours, or the
 //! other ranks will wait for this one.
+//!
+#![doc = include_str!("costs.md")]
+//!
+#![doc = include_str!("accuracy.md")]
 
 mod all_to_all;
 mod backward;

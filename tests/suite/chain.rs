@@ -158,7 +158,7 @@ fn experts_can_have_a_fixed_number_of_rows(ctx: &Context) -> Outcome {
     Ok(())
 }
 
-/// The recipe that `docs/ops.md` gives for `filter_scores`.
+/// The recipe that `src/ops/names.md` gives for `filter_scores`.
 fn valid_slots_can_be_packed(ctx: &Context) -> Outcome {
     let ids = Matrix::from_slice(ctx, &[2, -1, 0, -1, 1, 2], [2, 3])?;
     let probs = Matrix::from_slice(ctx, &[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3])?;

@@ -1,5 +1,4 @@
 //! The [ops](crate::ops) on tensors, with their gradients. Each has the bits of its namesake there.
-//! `docs/candle.md` builds a block of your own from them.
 
 mod balance;
 mod dispatch;

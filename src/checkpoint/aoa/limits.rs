@@ -1,4 +1,4 @@
-//! What bounds the time and memory of a program. `docs/checkpoints.md` lists the same numbers.
+//! What bounds the time and memory of a program. `../limits.md` lists the same numbers.
 
 use std::cell::Cell;
 

@@ -48,7 +48,7 @@ pub(crate) use tensors::{Applied, DeclaredTensor, SourceTensor};
 use text::Text;
 
 /// A program that renames, joins, splits, stacks, transposes and casts the tensors of a checkpoint
-/// while it is loaded or converted. `docs/aoa.md` describes the language.
+/// while it is loaded or converted.
 ///
 /// ```
 /// use fused_moe::checkpoint::Rules;
@@ -57,6 +57,8 @@ use text::Text;
 /// let unstack = stack.clone().reversed();
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+///
+#[doc = include_str!("language.md")]
 #[doc(alias("AOA", "aoa_config", "key_mapping"))]
 #[derive(Clone, Debug)]
 pub struct Rules {

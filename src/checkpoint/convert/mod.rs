@@ -70,6 +70,8 @@ impl ConvertReport {
 ///
 /// Tensors pass through three buffers of 32 MiB, whatever their size. A failure leaves the
 /// tensors of an older checkpoint there whole.
+///
+#[doc = include_str!("reference.md")]
 #[doc(alias("consolidate", "merge_sharded_state_dict", "dcp_to_torch_save", "export"))]
 pub fn convert(
     source: &Checkpoint,

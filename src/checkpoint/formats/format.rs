@@ -3,6 +3,8 @@
 use std::fmt;
 
 /// The format of a checkpoint.
+///
+#[doc = include_str!("foreign.md")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {

@@ -21,6 +21,8 @@ use crate::{Context, Result};
 /// When this returns, the checkpoint is on the disk. Until then the folder's older one stays whole,
 /// whatever fails or crashes, and other files there are never touched. An error is the same on
 /// every rank, and leaves the communicator usable.
+///
+#[doc = include_str!("protocol.md")]
 #[doc(alias("save_state_dict", "save_checkpoint"))]
 pub fn save(
     ctx: &Context,

@@ -12,7 +12,7 @@ use crate::shard::{ExpertMap, Sharding};
 /// Every rule is tried on every parameter.
 const MAX_RULES: usize = 1024;
 
-/// How a model and its optimizer state are spread over ranks. `docs/layouts.md` has the rules.
+/// How a model and its optimizer state are spread over ranks.
 ///
 /// ```
 /// # use fused_moe::DType::{BF16, F32};
@@ -26,6 +26,8 @@ const MAX_RULES: usize = 1024;
 /// assert_eq!(moment.ranges(0), [6..8]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+///
+#[doc = include_str!("reference.md")]
 #[doc(alias("ParallelConfig", "hybrid_configs", "parallel_state"))]
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {

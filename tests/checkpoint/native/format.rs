@@ -1,4 +1,4 @@
-//! Version 1 of the format, as `docs/checkpoints.md` states it.
+//! Version 1 of the format, as `src/checkpoint/format.md` states it.
 
 use std::fs;
 use std::path::{Path, PathBuf};

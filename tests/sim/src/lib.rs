@@ -1,5 +1,5 @@
 //! A stand-in for `libcuda.so`, `libcublas.so` and `libnccl.so` that interprets PTX, a warp at a
-//! time, and checks every access. `docs/simulator.md` is its manual.
+//! time, and checks every access. `tests/sim/README.md` is its manual.
 //!
 //! `driver`, `cublas`, `nccl` and `control` are the exported C functions. A module's text is taken
 //! apart by `ptx`, each instruction is given its meaning by `isa`, and `exec` runs launches on

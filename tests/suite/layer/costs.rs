@@ -143,7 +143,7 @@ fn terms_that_cublas_could_lose_get_a_call_of_their_own(ctx: &Context, sim: &Sim
 /// Scratch memory is never freed, so the bytes that a first step allocates are its peak.
 fn peak_memory_follows_the_subbatch(ctx: &Context, sim: &Sim) -> Outcome {
     const SIZES: [usize; 2] = [16, 256];
-    // The figures in docs/layer.md take longer than the check needs.
+    // The figures in src/layer/costs.md take longer than the check needs.
     let verbose = setting("FUSED_MOE_TEST_VERBOSE").is_some();
     let [few, many, larger] = if verbose { [1024, 2048, 512] } else { [256, 512, 256] };
     for precision in [(DType::BF16, false), (DType::BF16, true)] {

@@ -1,4 +1,4 @@
-//! The manifest's text. `docs/checkpoints.md` states it.
+//! The manifest's text. `checkpoint/format.md` states it.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
