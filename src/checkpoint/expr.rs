@@ -93,7 +93,7 @@ impl Expr {
         Self::node(tensor.dtype, tensor.shape.clone(), ExprOp::Stored(tensor.clone()), Vec::new())
     }
 
-    pub(super) fn new(dtype: DType, shape: Dims, op: ExprOp, inputs: Vec<Self>) -> Result<Self> {
+    pub(crate) fn new(dtype: DType, shape: Dims, op: ExprOp, inputs: Vec<Self>) -> Result<Self> {
         checked_bytes(&shape, dtype)?;
         let expr = Self::node(dtype, shape, op, inputs);
         ensure!(

@@ -33,7 +33,7 @@ use crate::{DType, Result};
 #[derive(Clone)]
 pub struct Checkpoint {
     pub(super) path: PathBuf,
-    pub(super) catalog: Arc<Catalog>,
+    pub(crate) catalog: Arc<Catalog>,
     pub(super) listener: Option<Listener>,
     /// The folder of the run, if that is what was named.
     pub(super) run: Option<PathBuf>,
@@ -52,7 +52,7 @@ impl Checkpoint {
         Ok(Self { run, ..Self::new(path, catalog) })
     }
 
-    pub(super) fn new(path: PathBuf, catalog: Catalog) -> Self {
+    pub(crate) fn new(path: PathBuf, catalog: Catalog) -> Self {
         Self { path, catalog: Arc::new(catalog), listener: None, run: None, cancelled: None }
     }
 

@@ -15,7 +15,7 @@ use crate::error::ensure;
 use crate::{Error, ErrorKind, Result};
 
 /// A destination as it was found.
-pub(super) struct ExistingFiles {
+pub(crate) struct ExistingFiles {
     pub folder: PathBuf,
     pub listing: Vec<String>,
     /// The files of the checkpoint there, its index first, but for those with a save's id.

@@ -31,7 +31,7 @@ use crate::error::ensure;
 use crate::shard::state_keys::is_optimizers;
 use crate::{Error, ErrorKind, Result};
 use attachments::Attachments;
-use existing::ExistingFiles;
+pub(crate) use existing::ExistingFiles;
 
 pub use origin::Origin;
 

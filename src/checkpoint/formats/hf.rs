@@ -26,7 +26,7 @@ use crate::shard::rect::Rect;
 use crate::{Error, Result};
 
 pub(super) const SINGLE: &str = "model.safetensors";
-pub(super) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(super) const INDEX_SUFFIX: &str = ".safetensors.index.json";
 /// The key of `config.json` that names the weights' file or index, if that has no usual name.
 pub(crate) const WEIGHTS_KEY: &str = "transformers_weights";
@@ -62,7 +62,7 @@ impl<'de> Visitor<'de> for MapLen {
 }
 
 /// The file of each key. They are counted before they take any memory.
-fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     let bytes = read_small(path, MAX_INDEX_BYTES)?;
     check_count(path, parse_json::<IndexJson<MapLen>>(path, &bytes)?.weight_map.0)?;
     Ok(parse_json::<IndexJson<_>>(path, &bytes)?.weight_map)

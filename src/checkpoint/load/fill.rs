@@ -12,7 +12,7 @@ use crate::{
 
 /// Tasks for which every element is stored, in files that are there and of the right length.
 #[derive(Default)]
-pub(super) struct LoadPlan<'a> {
+pub(crate) struct LoadPlan<'a> {
     /// What goes straight into host memory.
     direct: Plan<'a>,
     uploads: Vec<(&'a Expr, LocalShard)>,

@@ -7,7 +7,7 @@ mod options;
 mod problems;
 mod resolve;
 pub(super) mod ties;
-pub(super) mod zip_checksums;
+pub(crate) mod zip_checksums;
 
 pub use options::LoadOptions;
 
@@ -20,9 +20,10 @@ use crate::comm::messages::{agree, all_gather, settle};
 use crate::error::mismatch;
 use crate::shard::{Share, StateDict};
 use crate::{Context, Dyn, Result, ViewMut};
-use fill::LoadPlan;
+pub(crate) use fill::LoadPlan;
 use problems::Problems;
 use resolve::Resolver;
+pub(crate) use resolve::Task;
 use ties::Tie;
 
 /// What a load left out.

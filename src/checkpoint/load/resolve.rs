@@ -25,7 +25,7 @@ use crate::shard::{NameTable, StateDict};
 use crate::{DType, Result};
 
 /// How one entry is filled.
-pub(super) struct Task<'a> {
+pub(crate) struct Task<'a> {
     pub entry: Cow<'a, Entry>,
     pub expr: Expr,
     /// Whether `expr` is f32 values, to be quantised in the entry's own blocks.
