@@ -43,8 +43,9 @@ pub use half::bf16;
 pub use ops::{merge_subbatch_cast, tokens_zip_unique_add_subbatch};
 pub use survey::{Finding, survey};
 pub use tensor::{
-    Block, DType, Dyn, Element, Float, Fp8, Matrix, Operand, OperandMut, Quantized, QuantizedView,
-    QuantizedViewMut, Recipe, ScaleLayout, Scheme, View, ViewMut,
+    Block, DType, Dyn, Element, Float, Fp8, Matrix, Operand, OperandMut, PackedCodes, PackedFormat,
+    PackedWeights, Quantized, QuantizedView, QuantizedViewMut, Recipe, ScaleLayout, Scheme, View,
+    ViewMut,
 };
 
 /// The manual's examples are doctests.

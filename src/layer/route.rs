@@ -65,7 +65,7 @@ impl<T: Float> MoeLayer<T> {
         op.expect_cols("x", x, self.setup.config.hidden)?;
         op.expect("router", router, self.router_shape())?;
         op.expect("logits", out.view(), [x.rows(), self.router_shape()[0]])?;
-        ops::router_logits(ctx, x, router, out)
+        ops::router_logits(ctx, x, router, out, None)
     }
 
     /// Gives `dlogits` `[T, E]`, the gradient of the routing's logits, from `dweights` `[T, K]`.

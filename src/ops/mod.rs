@@ -20,6 +20,7 @@
 //!   and are the same on both devices, NaN payloads aside, but for those of [`swiglu`] and
 //!   [`swiglu_bwd`], [`rms_norm`] and [`rms_norm_bwd`], the sums of [`zip_bwd`], and the GEMMs.
 
+mod activation;
 mod adamw;
 mod balance;
 mod dispatch;
@@ -41,6 +42,7 @@ mod swiglu;
 mod terms;
 
 // A family exports what it marks `pub`.
+pub use activation::*;
 pub use adamw::*;
 pub use balance::*;
 pub use dispatch::*;

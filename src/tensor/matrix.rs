@@ -42,6 +42,11 @@ impl<T: Element> Matrix<T> {
 }
 
 impl Matrix<super::Dyn> {
+    /// [`zeros`](Self::zeros) of a type that is known only at run time.
+    pub(crate) fn zeros_of(ctx: &Context, shape: [usize; 2], dtype: DType) -> Result<Self> {
+        Self::in_buffer(ctx, shape, dtype, Context::zeroed_buffer)
+    }
+
     /// [`scratch`](Self::scratch) of a type that is known only at run time.
     pub(crate) fn scratch_of(ctx: &Context, shape: [usize; 2], dtype: DType) -> Result<Self> {
         Self::in_buffer(ctx, shape, dtype, Context::scratch_buffer)

@@ -3,6 +3,7 @@
 mod element;
 mod matrix;
 mod operand;
+mod packed;
 mod quantized;
 mod region;
 mod scheme;
@@ -12,6 +13,7 @@ pub(crate) use element::with_float;
 pub use element::{DType, Dyn, Element, Float, Fp8};
 pub use matrix::Matrix;
 pub use operand::{Operand, OperandMut};
+pub use packed::{PackedCodes, PackedFormat, PackedWeights};
 pub use quantized::{Quantized, QuantizedView, QuantizedViewMut};
 pub(crate) use region::{Region, resolve};
 pub(crate) use scheme::Arrangement;

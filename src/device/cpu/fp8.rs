@@ -115,7 +115,7 @@ impl Fp8Layout {
     }
 
     /// The value of a code without a sign.
-    pub(super) const fn magnitude(self, code: u8) -> f32 {
+    pub(crate) const fn magnitude(self, code: u8) -> f32 {
         if self.has_infinity && code == self.largest_code + 1 {
             return f32::INFINITY;
         }

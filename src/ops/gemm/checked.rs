@@ -1,13 +1,14 @@
 //! The grouped GEMMs for types that are known at run time: their checks, and who runs them.
 
 use super::{
-    Activation, ActivationGrad, DgradOptions, GemmOptions, Groups, WgradOptions, WgradPrecision,
-    cuda, unfused,
+    ActivationGrad, DgradOptions, GemmOptions, Groups, Weights, WgradOptions, WgradPrecision, cuda,
+    unfused,
 };
 use crate::device::Op;
 use crate::error::ensure;
-use crate::ops::matmul::scaled::ScaledWeight;
-use crate::ops::matmul::{Affine, Direction};
+use crate::ops::Activation;
+use crate::ops::activation::WeightSide;
+use crate::ops::matmul::{Accumulate, Affine, Direction};
 use crate::tensor::Arrangement;
 use crate::{
     Block, Context, DType, Dyn, Operand, OperandMut, Result, ScaleLayout, Scheme, View, ViewMut,
@@ -15,14 +16,6 @@ use crate::{
 
 /// Keeps every row and column number of a kernel, and every count of tiles, within 31 bits.
 pub(super) const MAX_SIDE: usize = 1 << 29;
-
-/// The experts' weights.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Weights<'a> {
-    Stack(Operand<'a, Dyn>),
-    /// In the forms that cuBLASLt takes, which checks their shapes.
-    BlockScaled(&'a [ScaledWeight]),
-}
 
 /// An operand with a row for each row of the groups, or for each token.
 #[derive(Clone, Copy)]
@@ -38,17 +31,17 @@ pub(super) struct RowGemm<'a> {
     /// `Forward` if each weight has a row for each column of the sums.
     pub direction: Direction,
     pub groups: Groups<'a>,
+    /// With an activation, its row weights are the activation's, on the side that this says.
+    pub affine: Affine<'a>,
+    pub side: WeightSide,
     pub epilogue: Epilogue<'a>,
     pub out: OperandMut<'a, Dyn>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "one value on the stack, for the length of a call")]
 pub(super) enum Epilogue<'a> {
-    Linear(Affine<'a>),
-    Activation {
-        activation: Activation,
-        affine: Affine<'a>,
-        pre_activation: Option<ViewMut<'a, Dyn>>,
-    },
+    Linear,
+    Activation { activation: Activation, pre_activation: Option<ViewMut<'a, Dyn>> },
     ActivationGrad(ActivationGrad<'a>),
 }
 
@@ -126,7 +119,22 @@ impl RowOperand<'_> {
 impl Weights<'_> {
     /// Checks that there are `experts` weights of `shape`, for operands of `dtype`.
     fn check(self, op: Op<'_>, experts: usize, shape: [usize; 2], dtype: DType) -> Result<Self> {
-        let Self::Stack(stack) = self else { return Ok(self) };
+        let stack = match self {
+            Self::Stack(stack) => stack,
+            Self::BlockScaled(_) => return Ok(self),
+            Self::Packed(packed) => {
+                ensure!(dtype != DType::F8E4M3, "{op}: packed `weights` take f32 or bf16, not FP8");
+                ensure!(
+                    packed.experts() == experts && packed.shape() == shape,
+                    "{op}: `weights` are {} of shape {:?}, expected {experts} of {shape:?}",
+                    packed.experts(),
+                    packed.shape()
+                );
+                op.expect_here("weights", packed.codes())?;
+                expect_sides(op, "weights", [packed.codes().rows(), shape[1]])?;
+                return Ok(self);
+            }
+        };
         expect_type(op, "weights", stack.data.dtype(), &[dtype])?;
         op.expect("weights", stack.data, [experts * shape[0], shape[1]])?;
         expect_sides(op, "weights", stack.data.shape())?;
@@ -150,6 +158,24 @@ fn expect_optional<T>(
     op.expect(name, view, shape)
 }
 
+/// Checks the weights of a GEMM's rows, puts those of either side in `affine`, and says which.
+fn merge_weights<'a>(
+    op: Op<'_>,
+    affine: &mut Affine<'a>,
+    input_weights: Option<View<'a, f32>>,
+    rows: usize,
+) -> Result<WeightSide> {
+    expect_optional(op, "row_weights", affine.row_weights, [rows, 1], DType::F32)?;
+    expect_optional(op, "input_weights", input_weights, [rows, 1], DType::F32)?;
+    if input_weights.is_none() {
+        return Ok(WeightSide::Output);
+    }
+    ensure!(affine.row_weights.is_none(), "{op}: `input_weights` cannot go with `row_weights`");
+    ensure!(affine.bias.is_none(), "{op}: `input_weights` cannot go with a `bias`");
+    affine.row_weights = input_weights;
+    Ok(WeightSide::Input)
+}
+
 pub(crate) fn forward(
     ctx: &Context,
     x: Operand<'_, Dyn>,
@@ -159,16 +185,16 @@ pub(crate) fn forward(
     options: GemmOptions<'_>,
 ) -> Result<()> {
     let op = ctx.op("grouped_gemm")?;
-    let GemmOptions { gather, affine, activation, pre_activation } = options;
+    let GemmOptions { gather, mut affine, input_weights, activation, pre_activation } = options;
     let [rows, cols] = out.data.shape();
     groups.expect_usable(op, rows)?;
     op.expect_here("out", out.data.view())?;
     expect_sides(op, "out", [rows, cols])?;
     let x = RowOperand { values: x, gather }.check(op, "x", &groups, rows)?;
-    let n = if activation.is_some() { 2 * cols } else { cols };
+    let n = activation.map_or(cols, |activation| activation.input_cols(cols));
     let weights = weights.check(op, groups.count(), [n, x.cols()], x.dtype())?;
     expect_optional(op, "bias", affine.bias, [groups.count(), n], DType::F32)?;
-    expect_optional(op, "row_weights", affine.row_weights, [rows, 1], DType::F32)?;
+    let side = merge_weights(op, &mut affine, input_weights, rows)?;
 
     let rounded = activation_type(x.dtype());
     let other = if activation.is_some() { x.dtype() } else { DType::F32 };
@@ -182,14 +208,20 @@ pub(crate) fn forward(
     let epilogue = match activation {
         Some(activation) => {
             activation.expect_usable(op)?;
-            Epilogue::Activation { activation, affine, pre_activation }
+            ensure!(
+                affine.accumulate == Accumulate::No || kept.is_some(),
+                "{op}: with an activation, `accumulate` needs `pre_activation`"
+            );
+            Epilogue::Activation { activation, pre_activation }
         }
         None => {
             ensure!(kept.is_none(), "{op}: `pre_activation` needs an activation");
-            Epilogue::Linear(affine)
+            ensure!(side == WeightSide::Output, "{op}: `input_weights` needs an activation");
+            Epilogue::Linear
         }
     };
-    RowGemm { x, weights, direction: Direction::Forward, groups, epilogue, out }.run(op)
+    RowGemm { x, weights, direction: Direction::Forward, groups, affine, side, epilogue, out }
+        .run(op)
 }
 
 pub(crate) fn dgrad(
@@ -201,7 +233,7 @@ pub(crate) fn dgrad(
     options: DgradOptions<'_>,
 ) -> Result<()> {
     let op = ctx.op("grouped_gemm_dgrad")?;
-    let DgradOptions { gather, transposed_weights, activation } = options;
+    let DgradOptions { gather, transposed_weights, mut affine, activation } = options;
     let [rows, cols] = dx.shape();
     groups.expect_usable(op, rows)?;
     op.expect_here("dx", dx.view())?;
@@ -213,16 +245,24 @@ pub(crate) fn dgrad(
     }
 
     let mut k = cols;
+    let mut side = WeightSide::Output;
     if let Some(gradient) = &activation {
-        ensure!(cols % 2 == 0, "{op}: `dx` has {cols} columns, expected an even number");
-        k /= 2;
+        if gradient.activation.is_gated() {
+            ensure!(cols % 2 == 0, "{op}: `dx` has {cols} columns, expected an even number");
+            k /= 2;
+        }
         gradient.activation.expect_usable(op)?;
         expect_optional(op, "pre_activation", gradient.pre_activation, [rows, cols], rounded)?;
-        expect_optional(op, "row_weights", gradient.row_weights, [rows, 1], DType::F32)?;
+        affine.row_weights = gradient.row_weights;
+        side = merge_weights(op, &mut affine, gradient.input_weights, rows)?;
         let drow_weights = gradient.drow_weights.as_ref().map(ViewMut::view);
         expect_optional(op, "drow_weights", drow_weights, [rows, 1], DType::F32)?;
         let activated = gradient.activated.as_ref().map(ViewMut::view);
         expect_optional(op, "activated", activated, [rows, k], rounded)?;
+        ensure!(
+            affine.accumulate == Accumulate::No || activated.is_some(),
+            "{op}: with an activation, `accumulate` needs `activated`"
+        );
     }
     let (direction, shape) = if transposed_weights {
         expect_type(op, "dout", x.dtype(), &[DType::F8E4M3])?;
@@ -231,22 +271,47 @@ pub(crate) fn dgrad(
         (Direction::Backward, [x.cols(), k])
     };
     let weights = weights.check(op, groups.count(), shape, x.dtype())?;
-    let epilogue = activation.map_or(Epilogue::Linear(Affine::default()), Epilogue::ActivationGrad);
-    RowGemm { x, weights, direction, groups, epilogue, out: OperandMut::plain(dx) }.run(op)
+    let epilogue = activation.map_or(Epilogue::Linear, Epilogue::ActivationGrad);
+    let out = OperandMut::plain(dx);
+    RowGemm { x, weights, direction, groups, affine, side, epilogue, out }.run(op)
 }
 
 impl RowGemm<'_> {
+    pub fn activation(&self) -> Option<Activation> {
+        match &self.epilogue {
+            Epilogue::Linear => None,
+            Epilogue::Activation { activation, .. } => Some(*activation),
+            Epilogue::ActivationGrad(gradient) => Some(gradient.activation),
+        }
+    }
+
+    /// Whether a plain GEMM and the `swiglu` ops make up the epilogue.
+    fn has_separable_epilogue(&self) -> bool {
+        let Some(activation) = self.activation() else { return self.affine.is_identity() };
+        Affine { row_weights: None, ..self.affine }.is_identity()
+            && activation.is_swiglu()
+            && self.side == WeightSide::Output
+    }
+
     fn run(self, op: Op<'_>) -> Result<()> {
         let ctx = op.context();
-        let Weights::Stack(stack) = self.weights else { return unfused::row_gemm(op, self) };
-        let is_plain = match &self.epilogue {
-            Epilogue::Linear(affine) => affine.bias.or(affine.row_weights).is_none(),
-            Epilogue::Activation { affine, .. } => affine.bias.is_none(),
-            Epilogue::ActivationGrad(_) => true,
+        if let Some(scale) = self.affine.scale {
+            ensure!(scale.is_finite(), "{op}: `scale` is {scale}, expected a finite number");
+            ensure!(self.activation().is_none(), "{op}: `scale` cannot go with an activation");
+        }
+        let is_separable = self.has_separable_epilogue();
+        let suits_cublas = match self.weights {
+            Weights::Stack(stack) => [self.x.values, stack].iter().all(unfused::fits_bf16),
+            Weights::Packed(_) => false,
+            Weights::BlockScaled(_) => {
+                ensure!(is_separable, "{op}: cuBLASLt's FP8 GEMM has no epilogue but SwiGLU");
+                return unfused::row_gemm(op, self);
+            }
         };
-        let suits_cublas = is_plain && [self.x.values, stack].iter().all(unfused::fits_bf16);
         match ctx.as_cuda() {
-            Some(gpu) if ctx.fuses_gemms() || !suits_cublas => cuda::row_gemm(gpu, op, stack, self),
+            Some(gpu) if ctx.fuses_gemms() || !(suits_cublas && is_separable) => {
+                cuda::row_gemm(gpu, op, self)
+            }
             _ => unfused::row_gemm(op, self),
         }
     }

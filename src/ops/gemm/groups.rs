@@ -29,6 +29,8 @@ pub(crate) trait HostGroups: fmt::Debug + Sync {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum GroupBounds<'a> {
     Offsets(View<'a, i32>),
+    /// One group, of this many rows.
+    Whole(usize),
     Plan(&'a Plan),
     /// All rows are one group's, but for the padding after it. They are the plan's from `first` on.
     SubBatch {
@@ -52,6 +54,11 @@ impl<'a> Groups<'a> {
         Self { bounds: GroupBounds::Offsets(offsets.into()), host: None }
     }
 
+    /// One group of all an op's `rows`, which makes a dense GEMM. No backend waits for its size.
+    pub fn whole(rows: usize) -> Self {
+        Self { bounds: GroupBounds::Whole(rows), host: None }
+    }
+
     pub(crate) fn owned_by(plan: &'a Plan, host: &'a dyn HostGroups) -> Self {
         Self { bounds: GroupBounds::Plan(plan), host: Some(host) }
     }
@@ -65,6 +72,7 @@ impl<'a> Groups<'a> {
     pub fn count(&self) -> usize {
         match self.bounds {
             GroupBounds::Offsets(offsets) => offsets.rows().saturating_sub(1),
+            GroupBounds::Whole(_) => 1,
             GroupBounds::Plan(plan) | GroupBounds::SubBatch { plan, .. } => plan.experts(),
         }
     }
@@ -75,11 +83,16 @@ impl<'a> Groups<'a> {
     }
 
     /// Checks the groups for an op with this many rows.
-    pub(super) fn expect_usable(&self, op: Op<'_>, rows: usize) -> Result<()> {
+    pub(crate) fn expect_usable(&self, op: Op<'_>, rows: usize) -> Result<()> {
         let most = i32::MAX as usize / 2;
         ensure!(rows <= most, "{op}: {rows} rows are more than {most}");
-        let GroupBounds::Offsets(offsets) = self.bounds else {
-            return self.plan(op)?.expect_usable(op);
+        let offsets = match self.bounds {
+            GroupBounds::Offsets(offsets) => offsets,
+            GroupBounds::Whole(all) => {
+                ensure!(all == rows, "{op}: the whole group has {all} rows, expected {rows}");
+                return Ok(());
+            }
+            _ => return self.plan(op)?.expect_usable(op),
         };
         op.expect_cols("offsets", offsets, 1)?;
         ensure!(
@@ -96,7 +109,7 @@ impl<'a> Groups<'a> {
     fn plan(&self, op: Op<'_>) -> Result<&'a Plan> {
         match self.bounds {
             GroupBounds::Plan(plan) | GroupBounds::SubBatch { plan, .. } => Ok(plan),
-            GroupBounds::Offsets(_) => {
+            GroupBounds::Offsets(_) | GroupBounds::Whole(_) => {
                 let message = format!("{op}: only the groups of a plan can gather, not offsets");
                 Err(Error::new(ErrorKind::Argument, message))
             }
@@ -104,12 +117,12 @@ impl<'a> Groups<'a> {
     }
 
     /// T, the rows of an operand that is gathered.
-    pub(super) fn tokens(&self, op: Op<'_>) -> Result<usize> {
+    pub(crate) fn tokens(&self, op: Op<'_>) -> Result<usize> {
         Ok(self.plan(op)?.tokens())
     }
 
     /// The token of each of an op's rows, or −1. No group reaches beyond the plan's capacity.
-    pub(super) fn row_token(&self, op: Op<'_>, rows: usize) -> Result<View<'a, i32>> {
+    pub(crate) fn row_token(&self, op: Op<'_>, rows: usize) -> Result<View<'a, i32>> {
         let plan = self.plan(op)?;
         let first = if let GroupBounds::SubBatch { first, .. } = self.bounds { first } else { 0 };
         plan.row_token().slice_rows(first..(first + rows).min(plan.capacity()))
@@ -125,7 +138,7 @@ impl<'a> Groups<'a> {
 
     /// Lends `work` the groups that have rows. On a GPU that waits, unless the host knows them. A
     /// group that does not lie within `rows` is an error.
-    pub(super) fn on_host(
+    pub(crate) fn on_host(
         &self,
         op: Op<'_>,
         rows: usize,
@@ -138,6 +151,8 @@ impl<'a> Groups<'a> {
         let (offsets, counts) = match self.bounds {
             GroupBounds::Offsets(offsets) => (read(offsets)?, None),
             GroupBounds::Plan(plan) => (read(plan.offsets())?, Some(read(plan.counts())?)),
+            GroupBounds::Whole(0) => return work(&[]),
+            GroupBounds::Whole(all) => return work(&[Group { expert: 0, rows: 0..all }]),
             GroupBounds::SubBatch { group, .. } => return work(std::slice::from_ref(group)),
         };
         let mut groups = SmallVec::<[Group; 64]>::new();

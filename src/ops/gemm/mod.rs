@@ -12,27 +12,13 @@
 //!   `GemmOperand::gather`, `OperandWindow::source_row` in `cuda/gemm/operands.cuh` looks each row
 //!   up, and `StepLoader` in `cuda/gemm/stage.cuh` copies it to shared memory by `cp.async`. FP8
 //!   wgrad gathers as it quantises instead, in `quantize_groups` of `cuda/gemm_operands.cu`.
-//! - **The CPU and cuBLAS** first [`unzip`](super::unzip) the tokens into scratch memory, in
-//!   `GatheredOperand` of `unfused.rs`.
+//! - **The CPU** looks f32 and bf16 rows up as it packs them: see `Rows` in `ops/matmul`.
+//! - **cuBLAS, and FP8 on the CPU,** first [`unzip`](super::unzip) the tokens into scratch memory,
+//!   in `GatheredOperand` of `unfused.rs`.
 //!
-//! # Adding an activation
-//!
-//! An activation is gated: it makes one value of a gate and an up value. SwiGLU is the only one, so
-//! nothing says which is meant, and all that travels to the kernels is its `clamp`. Another needs a
-//! field beside that, and a branch on it in each of these places:
-//!
-//! | Where | What |
-//! |---|---|
-//! | `options.rs` | A constructor of [`Activation`], and the check of its parameters |
-//! | `cuda/abi/gemm.h`, `src/ops/gemm/cuda/mod.rs` | The field of `EpilogueArg`, which `row_gemm` fills for both directions |
-//! | `cuda/activation.cuh` | The formula in `activate`, and its gradient in `differentiate` |
-//! | `cuda/gemm/epilogue.cuh` | Their calls in `activation` and `activation_grad`, which all main loops share |
-//! | `unfused.rs` | `swiglu_options`, by which the CPU and cuBLAS hand the GEMM's output to `ops::swiglu` and `ops::swiglu_bwd` |
-//! | `src/ops/swiglu` | Those ops' options, and the CPU's formulas: `activate_rows` in `cpu.rs`, and `RowGradient::step` in `backward/cpu.rs` |
-//! | `cuda/abi/swiglu.h`, `cuda/swiglu.cu`, `cuda/swiglu_bwd.cu` | Those ops' kernels, which call `activate` and `differentiate` too |
-//! | `tests/reference` | The same as plain loops, to which both devices are held |
+//! `ops/activation` says how to add an activation.
 
-mod abi;
+pub(crate) mod abi;
 mod checked;
 mod cuda;
 mod groups;
@@ -40,14 +26,17 @@ mod options;
 mod router;
 mod self_test;
 mod unfused;
+mod weights;
 
-pub(crate) use checked::{Weights, dgrad, forward, wgrad};
+pub(crate) use checked::{dgrad, forward, wgrad};
 pub use groups::Groups;
 pub(crate) use groups::HostGroups;
 pub(crate) use options::WgradPrecision;
-pub use options::{Activation, ActivationGrad, DgradOptions, GemmOptions, WgradOptions};
+pub use options::{ActivationGrad, DgradOptions, GemmOptions, WgradOptions};
 pub(crate) use router::{add_router_dgrad, add_router_wgrad, router_logits};
 pub(crate) use self_test::prove_gemms;
+pub use weights::GemmWeights;
+pub(crate) use weights::Weights;
 
 use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 
@@ -61,6 +50,8 @@ use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 /// | f32 | f32 | f32 |
 /// | bf16 | bf16 or f32 | bf16 |
 /// | e4m3: `x` in 1x128 blocks, and `weights` a [stack](crate::Scheme::stacked) in 128x128 | bf16 or f32 | bf16, or e4m3 in 1x128 blocks |
+///
+/// With an f32 or bf16 `x`, the weights may also be [`PackedWeights`](crate::PackedWeights).
 ///
 /// Sums are f32, and are rounded once. A row's bits depend on the device and its
 /// [`GemmBackend`](crate::GemmBackend), but, except with cuBLAS, on no other row and no group's
@@ -93,12 +84,12 @@ use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 pub fn grouped_gemm<'a, 'b, 'c, 'd, X: Element, Out: Element>(
     ctx: &Context,
     x: impl Into<Operand<'a, X>>,
-    weights: impl Into<Operand<'b, X>>,
+    weights: impl Into<GemmWeights<'b, X>>,
     groups: impl Into<Groups<'c>>,
     out: impl Into<OperandMut<'d, Out>>,
     options: GemmOptions<'_>,
 ) -> Result<()> {
-    let weights = Weights::Stack(weights.into().erase());
+    let weights = weights.into().weights;
     forward(ctx, x.into().erase(), weights, groups.into(), out.into().erase(), options)
 }
 
@@ -111,12 +102,12 @@ pub fn grouped_gemm<'a, 'b, 'c, 'd, X: Element, Out: Element>(
 pub fn grouped_gemm_dgrad<'a, 'b, 'c, 'd, X: Element, Out: Float>(
     ctx: &Context,
     dout: impl Into<Operand<'a, X>>,
-    weights: impl Into<Operand<'b, X>>,
+    weights: impl Into<GemmWeights<'b, X>>,
     groups: impl Into<Groups<'c>>,
     dx: impl Into<ViewMut<'d, Out>>,
     options: DgradOptions<'_>,
 ) -> Result<()> {
-    let weights = Weights::Stack(weights.into().erase());
+    let weights = weights.into().weights;
     dgrad(ctx, dout.into().erase(), weights, groups.into(), dx.into().erase(), options)
 }
 

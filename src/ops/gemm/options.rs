@@ -1,42 +1,22 @@
 //! What the grouped GEMMs do besides multiplying.
 
-use crate::device::Op;
-use crate::error::ensure;
+use crate::ops::Activation;
 use crate::ops::matmul::{Accumulate, Affine};
-use crate::{Dyn, Float, Result, View, ViewMut};
+use crate::{Dyn, Float, View, ViewMut};
 
-/// A gated activation. It takes `[rows, 2I]`, with the gate first, and gives `[rows, I]`.
-// mod.rs lists every place that a new activation touches.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Activation {
-    pub(super) clamp: f32,
-}
-
-impl Activation {
-    /// That of [`swiglu`](crate::ops::swiglu).
-    pub fn swiglu() -> Self {
-        Self { clamp: f32::INFINITY }
-    }
-
-    /// As [`SwigluOptions::clamp`](crate::ops::SwigluOptions::clamp).
-    pub fn clamp(self, limit: f32) -> Self {
-        Self { clamp: limit }
-    }
-
-    pub(super) fn expect_usable(self, op: Op<'_>) -> Result<()> {
-        let is_positive = self.clamp > 0.0;
-        ensure!(is_positive, "{op}: `clamp` is {}, expected a positive number", self.clamp);
-        Ok(())
-    }
-}
-
-/// The options of [`grouped_gemm`](super::grouped_gemm).
+/// The options of [`grouped_gemm`](super::grouped_gemm). In f32, and in this order:
+///
+/// ```text
+/// without an activation   out = (sum · scale + out + bias) · row weight
+/// with one                pre_activation = sum + pre_activation + bias, rounded
+///                         out = activation(pre_activation · input weight) · row weight
+/// ```
 #[derive(Debug, Default)]
 #[must_use]
 pub struct GemmOptions<'a> {
     pub(super) gather: bool,
     pub(super) affine: Affine<'a>,
+    pub(super) input_weights: Option<View<'a, f32>>,
     pub(super) activation: Option<Activation>,
     pub(super) pre_activation: Option<ViewMut<'a, Dyn>>,
 }
@@ -45,6 +25,19 @@ impl<'a> GemmOptions<'a> {
     /// `x` has a row for each token of the groups' plan, and each row takes its token's.
     pub fn gather(self) -> Self {
         Self { gather: true, ..self }
+    }
+
+    /// Multiplies the sums by a finite number. It cannot go with an activation.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.affine.scale = Some(scale);
+        self
+    }
+
+    /// **Adds** to the sums what the output holds, before they are rounded. With an activation it
+    /// adds what [`pre_activation`](Self::pre_activation) holds instead, which is then required.
+    pub fn accumulate(mut self) -> Self {
+        self.affine.accumulate = Accumulate::Yes;
+        self
     }
 
     /// Adds its expert's row of `bias` `[E, N]` to each row's sums.
@@ -60,20 +53,28 @@ impl<'a> GemmOptions<'a> {
         self
     }
 
-    /// Rounds the sums to bf16, unless the operands are f32, and activates them. N is then 2I, and
-    /// the output is `[rows, I]`.
+    /// Multiplies each row of the activation's input by its entry of `weights` `[rows, 1]`, as if
+    /// `x` had been. The pre-activation stays without them. They need an activation, and can go
+    /// with neither a bias nor [`row_weights`](Self::row_weights).
+    pub fn input_weights(self, weights: impl Into<View<'a, f32>>) -> Self {
+        Self { input_weights: Some(weights.into()), ..self }
+    }
+
+    /// Rounds the sums to bf16, unless the operands are f32, and activates them. The output is then
+    /// `[rows, I]`, and N is 2I, or I if the activation is not gated.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation: Some(activation), ..self }
     }
 
-    /// Also writes the activation's input, `[rows, 2I]`, which its gradient needs.
+    /// Also writes the activation's input, `[rows, N]`, which its gradient needs.
     pub fn pre_activation<T: Float>(self, out: impl Into<ViewMut<'a, T>>) -> Self {
         Self { pre_activation: Some(out.into().erase()), ..self }
     }
 }
 
 /// The gradient of an [`Activation`] whose output was the input of the GEMM, for
-/// [`DgradOptions::activation`]. Its formulas are those of [`swiglu_bwd`](crate::ops::swiglu_bwd).
+/// [`DgradOptions::activation`]. Its formulas are those of [`swiglu_bwd`](crate::ops::swiglu_bwd),
+/// with the activation's own function.
 #[derive(Debug)]
 #[must_use]
 pub struct ActivationGrad<'a> {
@@ -81,12 +82,13 @@ pub struct ActivationGrad<'a> {
     /// Without it, `dx` holds it.
     pub(super) pre_activation: Option<View<'a, Dyn>>,
     pub(super) row_weights: Option<View<'a, f32>>,
+    pub(super) input_weights: Option<View<'a, f32>>,
     pub(super) drow_weights: Option<ViewMut<'a, f32>>,
     pub(super) activated: Option<ViewMut<'a, Dyn>>,
 }
 
 impl<'a> ActivationGrad<'a> {
-    /// `pre_activation` `[rows, 2I]` is what the activation took.
+    /// `pre_activation`, of the shape of `dx`, is what the activation took.
     pub fn new<T: Float>(activation: Activation, pre_activation: impl Into<View<'a, T>>) -> Self {
         Self { pre_activation: Some(pre_activation.into().erase()), ..Self::in_place(activation) }
     }
@@ -97,6 +99,7 @@ impl<'a> ActivationGrad<'a> {
             activation,
             pre_activation: None,
             row_weights: None,
+            input_weights: None,
             drow_weights: None,
             activated: None,
         }
@@ -107,12 +110,18 @@ impl<'a> ActivationGrad<'a> {
         Self { row_weights: Some(weights.into()), ..self }
     }
 
-    /// Also writes their gradient, `[rows, 1]`.
+    /// The [input weights](GemmOptions::input_weights) that came before it instead. `dx` is still
+    /// the gradient of the pre-activation, which is without them.
+    pub fn input_weights(self, weights: impl Into<View<'a, f32>>) -> Self {
+        Self { input_weights: Some(weights.into()), ..self }
+    }
+
+    /// Also writes the gradient of the weights of either kind, `[rows, 1]`.
     pub fn drow_weights(self, out: impl Into<ViewMut<'a, f32>>) -> Self {
         Self { drow_weights: Some(out.into()), ..self }
     }
 
-    /// Also writes the weighted activation `[rows, I]` again, which wgrad needs.
+    /// Also writes the forward GEMM's output `[rows, I]` again, which wgrad needs.
     pub fn activated<T: Float>(self, out: impl Into<ViewMut<'a, T>>) -> Self {
         Self { activated: Some(out.into().erase()), ..self }
     }
@@ -124,6 +133,7 @@ impl<'a> ActivationGrad<'a> {
 pub struct DgradOptions<'a> {
     pub(super) gather: bool,
     pub(super) transposed_weights: bool,
+    pub(super) affine: Affine<'a>,
     pub(super) activation: Option<ActivationGrad<'a>>,
 }
 
@@ -133,6 +143,20 @@ impl<'a> DgradOptions<'a> {
         Self { gather: true, ..self }
     }
 
+    /// Multiplies the sums by a finite number. It cannot go with an activation.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.affine.scale = Some(scale);
+        self
+    }
+
+    /// **Adds** to the sums, after any scale and before they are rounded, what `dx` holds. With an
+    /// activation it adds what [`activated`](ActivationGrad::activated) holds instead, which is
+    /// then required.
+    pub fn accumulate(mut self) -> Self {
+        self.affine.accumulate = Accumulate::Yes;
+        self
+    }
+
     /// FP8 weights are given as `[E·K, N]`, each transposed, as
     /// [`quantize_both`](crate::ops::quantize_both) writes them. Tensor cores take them only so.
     pub fn transposed_weights(self) -> Self {
@@ -140,7 +164,7 @@ impl<'a> DgradOptions<'a> {
     }
 
     /// Rounds the sums to the type of `dx`, and takes them on through an activation. K is then I,
-    /// and `dx` is `[rows, 2I]`: the gradient of the pre-activation.
+    /// and `dx` is the gradient of the pre-activation: `[rows, 2I]`, or `[rows, I]` without a gate.
     pub fn activation(self, gradient: ActivationGrad<'a>) -> Self {
         Self { activation: Some(gradient), ..self }
     }

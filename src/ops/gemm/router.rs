@@ -7,7 +7,7 @@ use crate::device::Op;
 use crate::device::cuda::Cuda;
 use crate::error::ensure;
 use crate::ops::cast;
-use crate::ops::matmul::{self, Accumulate};
+use crate::ops::matmul::{self, Accumulate, Affine};
 use crate::{Context, DType, Float, Matrix, Result, View, ViewMut};
 
 /// The GPU, if our kernels are to run a GEMM of these many tokens.
@@ -16,26 +16,31 @@ fn fusing_gpu(op: Op<'_>, tokens: usize) -> Result<Option<&Cuda>> {
     Ok(op.context().as_cuda().filter(|_| op.context().fuses_gemms() && tokens > 0))
 }
 
-/// `out = x · weightᵀ`.
+/// `out = x · weightᵀ + bias`, where `bias` is `[1, E]`.
 pub(crate) fn router_logits<T: Float, W: Float>(
     ctx: &Context,
     x: View<'_, T>,
     weight: View<'_, W>,
     out: ViewMut<'_, f32>,
+    bias: Option<View<'_, f32>>,
 ) -> Result<()> {
     let op = ctx.op("router_logits")?;
     op.expect_here("x", x)?;
     op.expect("weight", weight, [out.cols(), x.cols()])?;
     op.expect("out", out.view(), [x.rows(), weight.rows()])?;
-    if let Some(gpu) = fusing_gpu(op, x.rows())? {
-        return cuda::router::logits(gpu, op, x.erase(), weight.erase(), out);
+    bias.map_or(Ok(()), |bias| op.expect("bias", bias, [1, weight.rows()]))?;
+    // cuBLAS has no bias.
+    let biased_gpu = ctx.as_cuda().filter(|_| bias.is_some());
+    if let Some(gpu) = fusing_gpu(op, x.rows())?.or(biased_gpu) {
+        return cuda::router::logits(gpu, op, x.erase(), weight.erase(), bias, out);
     }
+    let affine = Affine { bias, ..Affine::default() };
     if T::DTYPE == W::DTYPE {
-        return matmul::matmul(ctx, x.erase(), weight.erase(), out.erase());
+        return matmul::matmul(ctx, x.erase(), weight.erase(), affine, out.erase());
     }
     let x = AsF32::of(ctx, x)?;
     let weight = AsF32::of(ctx, weight)?;
-    matmul::matmul(ctx, x.view().erase(), weight.view().erase(), out.erase())
+    matmul::matmul(ctx, x.view().erase(), weight.view().erase(), affine, out.erase())
 }
 
 /// `dx += dlogits · weight`, rounded once.
@@ -79,7 +84,7 @@ pub(crate) fn add_router_wgrad<T: Float>(
             wide.view_mut().row_mut::<f32>(token).fill(0.0);
         }
     }
-    matmul::matmul_dweight(ctx, dlogits.erase(), wide.view().erase(), dweight, Accumulate::Yes)
+    matmul::matmul_dweight(ctx, dlogits.into(), wide.view().into(), dweight, Accumulate::Yes)
 }
 
 /// A matrix in f32, copied only if it was not.

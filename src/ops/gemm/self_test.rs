@@ -2,12 +2,12 @@
 //! so before its first use on a GPU, each kernel has to agree with the CPU on a small GEMM.
 
 use super::{
-    Activation, ActivationGrad, DgradOptions, GemmOptions, Weights, WgradOptions, dgrad, forward,
+    ActivationGrad, DgradOptions, GemmOptions, Weights, WgradOptions, dgrad, forward,
     grouped_gemm_wgrad,
 };
 use crate::device::Backend;
 use crate::device::cuda::Cuda;
-use crate::ops::{self, PlanOptions};
+use crate::ops::{self, Activation, PlanOptions};
 use crate::{
     Block, Context, DType, Dyn, Error, ErrorKind, F8E4M3, GemmBackend, Matrix, Operand, OperandMut,
     Quantized, Recipe, Result, Scheme, bf16,

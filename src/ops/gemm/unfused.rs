@@ -1,14 +1,17 @@
 //! The grouped GEMMs in separate steps, around the CPU's kernel or cuBLAS: gather, dequantise,
 //! multiply, activate.
 
-use super::checked::{Epilogue, RowGemm, RowOperand, Weights, Wgrad, activation_type};
-use super::{Activation, ActivationGrad, Groups, WgradPrecision};
+use super::checked::{Epilogue, RowGemm, RowOperand, Wgrad, activation_type};
+use super::{ActivationGrad, Groups, Weights, WgradPrecision};
 use crate::device::Op;
 use crate::ops::dispatch::unzip_any_type;
-use crate::ops::matmul::{self, Accumulate, Affine, Direction, Group, scaled};
+use crate::ops::matmul::{
+    self, Accumulate, Affine, Direction, Group, PackedBlock, Rows, Stored, scaled,
+};
 use crate::ops::quantize::quantize_any_type;
 use crate::ops::swiglu::swiglu_of_any_type;
 use crate::ops::{self, SwigluGrads, SwigluOptions};
+use crate::tensor::with_float;
 use crate::{
     Block, Context, DType, Dyn, F8E4M3, Float, Matrix, Operand, OperandMut, Quantized,
     QuantizedView, Recipe, Result, Scheme, View, ViewMut, bf16,
@@ -27,12 +30,22 @@ pub(super) fn fits_bf16(x: &Operand<'_, Dyn>) -> bool {
 #[allow(clippy::large_enum_variant, reason = "one value on the stack, for the length of a call")]
 enum GatheredOperand<'a> {
     Given(Operand<'a, Dyn>),
+    /// The tokens, and the token of each row, for the CPU's kernel.
+    LookedUp(View<'a, Dyn>, &'a [i32]),
     Gathered(Matrix<Dyn>),
     GatheredFp8(Quantized<F8E4M3>),
 }
 
 impl<'a> GatheredOperand<'a> {
-    fn of(op: Op<'_>, x: RowOperand<'a>, groups: &Groups<'_>, rows: usize) -> Result<Self> {
+    /// For a GEMM that reads the operand as it is.
+    fn of(op: Op<'_>, x: RowOperand<'a>, groups: &Groups<'a>, rows: usize) -> Result<Self> {
+        if x.gather && x.values.scales.is_none() && !op.context().is_cuda() {
+            return Ok(Self::LookedUp(x.values.data, groups.row_token(op, rows)?.as_slice()?));
+        }
+        Self::dense(op, x, groups, rows)
+    }
+
+    fn dense(op: Op<'_>, x: RowOperand<'a>, groups: &Groups<'_>, rows: usize) -> Result<Self> {
         if !x.gather {
             return Ok(Self::Given(x.values));
         }
@@ -53,9 +66,16 @@ impl<'a> GatheredOperand<'a> {
         })
     }
 
+    fn rows(&self) -> Rows<'_, Dyn> {
+        let table = if let Self::LookedUp(_, table) = self { Some(*table) } else { None };
+        Rows { view: self.operand().data, table }
+    }
+
+    /// Without any table.
     fn operand(&self) -> Operand<'_, Dyn> {
         match self {
             Self::Given(x) => *x,
+            Self::LookedUp(tokens, _) => Operand::plain(*tokens),
             Self::Gathered(x) => Operand::plain(x.view()),
             Self::GatheredFp8(x) => Operand::from(x).erase(),
         }
@@ -82,7 +102,7 @@ fn dequantized(ctx: &Context, x: QuantizedView<'_, Dyn>, dtype: DType) -> Result
 #[derive(Clone, Copy)]
 struct UnfusedGemm<'a> {
     ctx: &'a Context,
-    x: Operand<'a, Dyn>,
+    x: &'a GatheredOperand<'a>,
     weights: Weights<'a>,
     direction: Direction,
     experts: usize,
@@ -90,31 +110,32 @@ struct UnfusedGemm<'a> {
 }
 
 impl UnfusedGemm<'_> {
-    fn write(self, affine: Affine<'_>, mut out: ViewMut<'_, Dyn>) -> Result<()> {
+    fn write(self, affine: Affine<'_>, out: ViewMut<'_, Dyn>) -> Result<()> {
         let Self { ctx, groups, direction, .. } = self;
+        let x = self.x.rows();
+        // A plan's table ends at its capacity, and so do its groups.
+        let mut out = out.slice_rows(..x.shape()[0])?;
         let stack = match self.weights {
             Weights::Stack(stack) => stack,
+            Weights::Packed(packed) => {
+                let weight = |expert| Ok(Stored::Packed(PackedBlock::of_expert(packed, expert)));
+                return matmul::grouped_matmul(ctx, groups, direction, x, weight, affine, out);
+            }
             Weights::BlockScaled(all) => {
-                let x = as_e4m3(self.x.quantized().expect("the layer gives these FP8"))?;
+                let x = as_e4m3(self.x.operand().quantized().expect("the layer gives these FP8"))?;
                 let weight = |expert: usize| Ok(&all[expert]);
                 return scaled::grouped_matmul(ctx, groups, direction, x, weight, out.typed()?);
             }
         };
         let [rows, cols] = [stack.data.rows() / self.experts.max(1), stack.data.cols()];
-        let (Some(x), Some(weights)) = (self.x.quantized(), stack.quantized()) else {
-            let weight = |expert| stack.data.slice_rows(expert * rows..(expert + 1) * rows);
-            return matmul::grouped_matmul(
-                ctx,
-                groups,
-                direction,
-                self.x.data,
-                weight,
-                affine,
-                out,
-            );
+        let (Some(x), Some(weights)) = (self.x.operand().quantized(), stack.quantized()) else {
+            let weight =
+                |expert| stack.data.slice_rows(expert * rows..(expert + 1) * rows).map(Into::into);
+            return matmul::grouped_matmul(ctx, groups, direction, x, weight, affine, out);
         };
 
-        let dtype = if fits_bf16(&self.x) && fits_bf16(&stack) { DType::BF16 } else { DType::F32 };
+        let dtype =
+            if [self.x.operand(), stack].iter().all(fits_bf16) { DType::BF16 } else { DType::F32 };
         let x = dequantized(ctx, x, dtype)?;
         // A grouped call needs all its weights at once. The CPU gains nothing from one.
         let together = if ctx.is_cuda() && groups.len() > 1 { self.experts } else { 1 };
@@ -128,8 +149,9 @@ impl UnfusedGemm<'_> {
                     wide.view_mut().slice_rows(place(expert))?,
                 )?;
             }
-            let weight = |expert| wide.view().slice_rows(place(expert));
-            matmul::grouped_matmul(ctx, groups, direction, x.view(), weight, affine, out.view_mut())
+            let weight = |expert| wide.view().slice_rows(place(expert)).map(Into::into);
+            let x = x.view().into();
+            matmul::grouped_matmul(ctx, groups, direction, x, weight, affine, out.view_mut())
         })
     }
 
@@ -137,17 +159,21 @@ impl UnfusedGemm<'_> {
     fn differentiate<T: Float>(
         self,
         gradient: ActivationGrad<'_>,
+        affine: Affine<'_>,
+        options: SwigluOptions<'_>,
         dx: ViewMut<'_, T>,
     ) -> Result<()> {
         let ctx = self.ctx;
-        let shape = [dx.rows(), dx.cols() / 2];
-        let options = swiglu_options(gradient.activation, gradient.row_weights);
+        let shape = [dx.rows(), dx.cols() / gradient.activation.input_cols(1)];
         let mut activated = gradient.activated.map(ViewMut::typed::<T>).transpose()?;
         // In place, the activation's output replaces its gradient.
         let lent = activated.take_if(|_| gradient.pre_activation.is_none());
         let mut own = Matrix::<T>::scratch(ctx, if lent.is_some() { [0, 0] } else { shape })?;
         let mut dy = lent.unwrap_or(own.view_mut());
-        self.write(Affine::default(), dy.view_mut().erase())?;
+        if let (Accumulate::Yes, Some(old)) = (affine.accumulate, &activated) {
+            ctx.copy(old, &mut dy)?;
+        }
+        self.write(affine, dy.view_mut().erase())?;
         let Some(pre_activation) = gradient.pre_activation else {
             return ops::swiglu_bwd_in_place(ctx, dx, dy, gradient.drow_weights, options);
         };
@@ -162,35 +188,31 @@ impl UnfusedGemm<'_> {
     }
 }
 
-fn swiglu_options(activation: Activation, weights: Option<View<'_, f32>>) -> SwigluOptions<'_> {
-    let options = SwigluOptions::default().clamp(activation.clamp);
-    weights.map_or(options, |weights| options.weights(weights))
-}
-
 pub(super) fn row_gemm(op: Op<'_>, gemm: RowGemm<'_>) -> Result<()> {
-    let RowGemm { x, weights, direction, groups, epilogue, out } = gemm;
+    let RowGemm { x, weights, direction, groups, affine, side, epilogue, out } = gemm;
     let ctx = op.context();
     let [rows, cols] = out.data.shape();
     let rounded = activation_type(x.dtype());
     groups.on_host(op, rows, |host| {
         let x = GatheredOperand::of(op, x, &groups, rows)?;
         let experts = groups.count();
-        let unfused =
-            UnfusedGemm { ctx, x: x.operand(), weights, direction, experts, groups: host };
+        let unfused = UnfusedGemm { ctx, x: &x, weights, direction, experts, groups: host };
+        let unweighted = Affine { row_weights: None, ..affine };
+        let options = |activation| SwigluOptions::of(activation, affine.row_weights, side);
         match epilogue {
-            Epilogue::Linear(affine) => unfused.write(affine, out.data),
-            Epilogue::Activation { activation, affine, pre_activation } => {
+            Epilogue::Linear => unfused.write(affine, out.data),
+            Epilogue::Activation { activation, pre_activation } => {
                 let own_rows = if pre_activation.is_some() { 0 } else { rows };
-                let mut own = Matrix::scratch_of(ctx, [own_rows, 2 * cols], rounded)?;
+                let own_shape = [own_rows, activation.input_cols(cols)];
+                let mut own = Matrix::scratch_of(ctx, own_shape, rounded)?;
                 let mut sums = pre_activation.unwrap_or(own.view_mut());
-                unfused.write(Affine { row_weights: None, ..affine }, sums.view_mut())?;
-                let options = swiglu_options(activation, affine.row_weights);
-                swiglu_of_any_type(ctx, sums.view().into(), out, options)
+                unfused.write(unweighted, sums.view_mut())?;
+                swiglu_of_any_type(ctx, sums.view().into(), out, options(activation))
             }
-            Epilogue::ActivationGrad(gradient) => match rounded {
-                DType::F32 => unfused.differentiate::<f32>(gradient, out.data.typed()?),
-                _ => unfused.differentiate::<bf16>(gradient, out.data.typed()?),
-            },
+            Epilogue::ActivationGrad(gradient) => with_float!(rounded, T => {
+                let options = options(gradient.activation);
+                unfused.differentiate::<T>(gradient, unweighted, options, out.data.typed()?)
+            }),
         }
     })
 }
@@ -208,8 +230,12 @@ pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
     let ctx = op.context();
     let height = dout.cols();
     groups.on_host(op, rows, |host| {
-        let dout = GatheredOperand::of(op, dout, &groups, rows)?;
-        let x = GatheredOperand::of(op, x, &groups, rows)?;
+        let gathered = |x| match options.precision {
+            WgradPrecision::Plain => GatheredOperand::of(op, x, &groups, rows),
+            _ => GatheredOperand::dense(op, x, &groups, rows),
+        };
+        let dout = gathered(dout)?;
+        let x = gathered(x)?;
         let trained = (0..groups.count()).filter(|&expert| options.is_trained(expert));
         for (place, expert) in trained.enumerate() {
             let dweight = dweights.view_mut().slice_rows(place * height..(place + 1) * height)?;
@@ -219,28 +245,22 @@ pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
                 }
                 continue;
             };
-            let rows = match options.precision {
-                WgradPrecision::Fp8ByCublasLt => scaled::padded_rows(&host[at]),
-                _ => host[at].rows.clone(),
-            };
-            let dout = dout.operand().slice_rows(rows.clone())?;
-            let x = x.operand().slice_rows(rows)?;
+            let rows = &host[at].rows;
             match options.precision {
                 WgradPrecision::Plain => {
-                    matmul::matmul_dweight(ctx, dout.data, x.data, dweight, options.accumulate)?;
+                    let dout = dout.rows().slice_rows(rows.clone())?;
+                    let x = x.rows().slice_rows(rows.clone())?;
+                    matmul::matmul_dweight(ctx, dout, x, dweight, options.accumulate)?;
                 }
                 WgradPrecision::Fp8 => {
-                    let dout = through_fp8(ctx, dout)?;
-                    let x = through_fp8(ctx, x)?;
-                    matmul::matmul_dweight(
-                        ctx,
-                        dout.view(),
-                        x.view(),
-                        dweight,
-                        options.accumulate,
-                    )?;
+                    let dout = through_fp8(ctx, dout.operand().slice_rows(rows.clone())?)?;
+                    let x = through_fp8(ctx, x.operand().slice_rows(rows.clone())?)?;
+                    let [dout, x] = [dout.view().into(), x.view().into()];
+                    matmul::matmul_dweight(ctx, dout, x, dweight, options.accumulate)?;
                 }
                 WgradPrecision::Fp8ByCublasLt => {
+                    let dout = dout.operand().slice_rows(scaled::padded_rows(&host[at]))?;
+                    let x = x.operand().slice_rows(scaled::padded_rows(&host[at]))?;
                     scaled::add_matmul_dweight(ctx, dout, x, WGRAD_RECIPE, dweight)?;
                 }
             }

@@ -7,19 +7,22 @@ use crate::{Context, Matrix, Result};
 /// One grouped call takes up to [`LIST_LENGTH`] groups. Where cuBLAS has none for them, each has a
 /// call of its own.
 pub(super) fn grouped_gemm(ctx: &Context, cuda: &Cuda, problem: GroupedGemm<'_>) -> Result<()> {
-    let GroupedGemm { groups, a, b, out, accumulate, affine } = problem;
-    assert!(affine.bias.or(affine.row_weights).is_none(), "cuBLAS is given only plain GEMMs");
+    let GroupedGemm { groups, a, b, out, affine } = problem;
+    const ONLY_PLAIN: &str = "cuBLAS is given only plain GEMMs";
+    assert!(affine.only_accumulates(), "{ONLY_PLAIN}");
+    let accumulate = affine.accumulate;
     let gemm = |Group { expert, rows }: &Group| {
         let a = a.part(rows.clone(), 0..a.shape()[1])?;
         let b = b(*expert)?;
         let out = out.region.slice_rows(rows.clone())?;
-        CublasGemm::new(a.view.region, a.transposed, b.view.region, b.transposed, out)
+        let [a_region, b_region] = [a, b].map(|x| x.as_view().expect(ONLY_PLAIN).region);
+        CublasGemm::new(a_region, a.transposed, b_region, b.transposed, out)
     };
     for groups in groups.chunks(LIST_LENGTH) {
         let gemms = groups.iter().filter(|group| !group.rows.is_empty()).map(gemm);
         let gemms = gemms.collect::<Result<SmallVec<[_; LIST_LENGTH]>>>()?;
         // The grouped call cannot give f32 from bf16.
-        let is_one_type = a.view.dtype() == out.dtype();
+        let is_one_type = a.stored.source().dtype() == out.dtype();
         if is_one_type
             && gemms.len() > 1
             && gemms.iter().all(CublasGemm::can_be_grouped)

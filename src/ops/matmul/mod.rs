@@ -6,9 +6,13 @@
 mod abi;
 mod cpu;
 mod cuda;
+mod operand;
 pub(crate) mod scaled;
 
 use std::ops::Range;
+
+use operand::MatmulOperand;
+pub(crate) use operand::{PackedBlock, Rows, Stored};
 
 use crate::device::Backend;
 use crate::error::ensure;
@@ -33,34 +37,7 @@ pub(crate) enum Direction {
     Backward,
 }
 
-/// A matrix as it enters a GEMM.
-#[derive(Clone, Copy)]
-struct MatmulOperand<'a, T> {
-    view: View<'a, T>,
-    transposed: bool,
-}
-
-impl<'a> MatmulOperand<'a, Dyn> {
-    fn plain<T>(view: View<'a, T>) -> Self {
-        Self { view: view.erase(), transposed: false }
-    }
-
-    fn transposed<T>(view: View<'a, T>) -> Self {
-        Self { view: view.erase(), transposed: true }
-    }
-
-    fn shape(&self) -> [usize; 2] {
-        let [rows, cols] = self.view.shape();
-        if self.transposed { [cols, rows] } else { [rows, cols] }
-    }
-
-    fn part(self, rows: Range<usize>, cols: Range<usize>) -> Result<Self> {
-        let (rows, cols) = if self.transposed { (cols, rows) } else { (rows, cols) };
-        Ok(Self { view: self.view.slice_rows(rows)?.slice_cols(cols)?, ..self })
-    }
-}
-
-/// Whether a result is added to the output's old values. Only an f32 output can be added to.
+/// Whether a result is added to the output's old values.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Accumulate {
     #[default]
@@ -74,21 +51,40 @@ impl Accumulate {
     }
 }
 
-/// Makes `(sum + bias) · row weight` of each sum before it is rounded. Only the CPU can.
+/// Makes `(sum · scale + old value + bias) · row weight` of each sum before it is rounded. cuBLAS
+/// is given only the old value, and that only in f32.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Affine<'a> {
+    pub scale: Option<f32>,
+    pub accumulate: Accumulate,
     /// A row for each expert.
     pub bias: Option<View<'a, f32>>,
     pub row_weights: Option<View<'a, f32>>,
 }
 
+impl Affine<'_> {
+    /// Whether it leaves the sums as they are.
+    pub fn is_identity(&self) -> bool {
+        self.only_accumulates() && self.accumulate == Accumulate::No
+    }
+
+    fn only_accumulates(&self) -> bool {
+        self.scale.is_none() && self.bias.or(self.row_weights).is_none()
+    }
+}
+
+impl From<Accumulate> for Affine<'_> {
+    fn from(accumulate: Accumulate) -> Self {
+        Self { accumulate, ..Self::default() }
+    }
+}
+
 /// For each group, its rows of `a` times the `b` of its expert give its rows of `out`.
 struct GroupedGemm<'a> {
     groups: &'a [Group],
-    a: MatmulOperand<'a, Dyn>,
-    b: &'a (dyn Fn(usize) -> Result<MatmulOperand<'a, Dyn>> + Sync),
+    a: MatmulOperand<'a>,
+    b: &'a (dyn Fn(usize) -> Result<MatmulOperand<'a>> + Sync),
     out: ViewMut<'a, Dyn>,
-    accumulate: Accumulate,
     affine: Affine<'a>,
 }
 
@@ -97,11 +93,12 @@ pub(crate) fn matmul(
     ctx: &Context,
     x: View<'_, Dyn>,
     weight: View<'_, Dyn>,
+    affine: Affine<'_>,
     out: ViewMut<'_, Dyn>,
 ) -> Result<()> {
     let a = MatmulOperand::plain(x);
     let b = MatmulOperand::transposed(weight);
-    single_gemm(ctx, ["matmul", "x", "weight", "out"], a, b, out, Accumulate::No)
+    single_gemm(ctx, ["matmul", "x", "weight", "out"], a, b, out, affine)
 }
 
 /// Applies the `weight` of each group's expert to the group's rows. Other rows are left alone.
@@ -109,8 +106,8 @@ pub(crate) fn grouped_matmul<'a>(
     ctx: &Context,
     groups: &[Group],
     direction: Direction,
-    x: View<'_, Dyn>,
-    weight: impl Fn(usize) -> Result<View<'a, Dyn>> + Sync,
+    x: Rows<'_, Dyn>,
+    weight: impl Fn(usize) -> Result<Stored<'a>> + Sync,
     affine: Affine<'_>,
     out: ViewMut<'_, Dyn>,
 ) -> Result<()> {
@@ -119,9 +116,9 @@ pub(crate) fn grouped_matmul<'a>(
         Direction::Forward => ["matmul", "x", "weight", "out"],
         Direction::Backward => ["matmul_dx", "dout", "weight", "dx"],
     };
-    let b = |expert| Ok(MatmulOperand { view: weight(expert)?, transposed });
+    let b = |expert| Ok(MatmulOperand { stored: weight(expert)?, transposed });
     let a = MatmulOperand::plain(x);
-    GroupedGemm { groups, a, b: &b, out, accumulate: Accumulate::No, affine }.run(ctx, names)
+    GroupedGemm { groups, a, b: &b, out, affine }.run(ctx, names)
 }
 
 /// `dx += dout · weight`.
@@ -132,33 +129,46 @@ pub(crate) fn add_matmul_dx(
     dx: ViewMut<'_, f32>,
 ) -> Result<()> {
     let [a, b] = [dout, weight].map(MatmulOperand::plain);
-    single_gemm(ctx, ["matmul_dx", "dout", "weight", "dx"], a, b, dx.erase(), Accumulate::Yes)
+    single_gemm(
+        ctx,
+        ["matmul_dx", "dout", "weight", "dx"],
+        a,
+        b,
+        dx.erase(),
+        Accumulate::Yes.into(),
+    )
 }
 
 /// `doutᵀ · x`, for operands of one type.
 pub(crate) fn matmul_dweight(
     ctx: &Context,
-    dout: View<'_, Dyn>,
-    x: View<'_, Dyn>,
+    dout: Rows<'_, Dyn>,
+    x: Rows<'_, Dyn>,
     dweight: ViewMut<'_, f32>,
     accumulate: Accumulate,
 ) -> Result<()> {
     let a = MatmulOperand::transposed(dout);
     let b = MatmulOperand::plain(x);
-    single_gemm(ctx, ["matmul_dweight", "dout", "x", "dweight"], a, b, dweight.erase(), accumulate)
+    single_gemm(
+        ctx,
+        ["matmul_dweight", "dout", "x", "dweight"],
+        a,
+        b,
+        dweight.erase(),
+        accumulate.into(),
+    )
 }
 
 fn single_gemm(
     ctx: &Context,
     names: [&'static str; 4],
-    a: MatmulOperand<'_, Dyn>,
-    b: MatmulOperand<'_, Dyn>,
+    a: MatmulOperand<'_>,
+    b: MatmulOperand<'_>,
     out: ViewMut<'_, Dyn>,
-    accumulate: Accumulate,
+    affine: Affine<'_>,
 ) -> Result<()> {
     let groups = &[Group { expert: 0, rows: 0..a.shape()[0] }];
-    let affine = Affine::default();
-    GroupedGemm { groups, a, b: &|_| Ok(b), out, accumulate, affine }.run(ctx, names)
+    GroupedGemm { groups, a, b: &|_| Ok(b), out, affine }.run(ctx, names)
 }
 
 impl GroupedGemm<'_> {
@@ -166,22 +176,26 @@ impl GroupedGemm<'_> {
         let op = ctx.op(name)?;
         let [m, k] = self.a.shape();
         let n = self.out.cols();
-        ensure!(k > 0 || self.accumulate == Accumulate::Yes, "{op}: `{a_name}` has no columns");
-        op.expect_here(a_name, self.a.view)?;
+        let accumulates = self.affine.accumulate == Accumulate::Yes;
+        ensure!(k > 0 || accumulates, "{op}: `{a_name}` has no columns");
+        let a = self.a.stored.source();
+        op.expect_here(a_name, a)?;
         op.expect(out_name, self.out.view(), [m, n])?;
-        let out_bytes =
-            (1 + usize::from(self.accumulate == Accumulate::Yes)) * self.out.region.row_bytes();
+        let out_bytes = (1 + usize::from(accumulates)) * self.out.region.row_bytes();
         let mut bytes = 0;
         let mut end = 0;
         for Group { expert, rows } in self.groups {
             let b = (self.b)(*expert)?;
-            op.expect(b_name, b.view, if b.transposed { [n, k] } else { [k, n] })?;
+            let found = b.stored.shape();
+            let shape = if b.transposed { [n, k] } else { [k, n] };
+            ensure!(found == shape, "{op}: `{b_name}` has shape {found:?}, expected {shape:?}");
+            op.expect_here(b_name, b.stored.source())?;
             ensure!(
                 [end, rows.start, rows.end, m].is_sorted(),
                 "{op}: the group {rows:?} is not within the rows {end}..{m}"
             );
             end = rows.end;
-            bytes += b.view.region.bytes() + rows.len() * (k * b.view.dtype().size() + out_bytes);
+            bytes += b.stored.bytes() + rows.len() * (k * a.dtype().size() + out_bytes);
         }
         if end == 0 || n == 0 || k == 0 {
             return Ok(());

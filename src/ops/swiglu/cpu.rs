@@ -7,6 +7,7 @@ use super::{SwigluOperands, SwigluOutput};
 use crate::device::Op;
 use crate::device::cpu::{self, AlignedFloats, Format, LaneOrder, Pack, QUANT_BLOCK, Sink};
 use crate::ops::Plan;
+use crate::ops::activation::cpu::{RowActivation, SIGMOID_CHUNK, is_general};
 use crate::ops::quantize::cpu::{
     BlockRow, BlockTile, PANEL_COLS, TileSource, for_each_block_row, live_rows,
     quantize_block_tiles,
@@ -73,14 +74,14 @@ fn activate<Out: Format>(
     ahead: usize,
     out: Sink<'_, Out>,
 ) {
-    with_float!(inputs.gate.dtype(), X => match inputs.limit.is_finite() {
+    with_float!(inputs.gate.dtype(), X => match is_general(inputs.activation, inputs.side) {
         true => cpu::vectorize!(simd => activate_rows::<_, X, _, true>(simd, inputs, part, ahead, out)),
         false => cpu::vectorize!(simd => activate_rows::<_, X, _, false>(simd, inputs, part, ahead, out)),
     });
 }
 
 #[inline(always)]
-fn activate_rows<S: Simd, X: Format, Out: Format, const CLAMPS: bool>(
+fn activate_rows<S: Simd, X: Format, Out: Format, const GENERAL: bool>(
     simd: S,
     inputs: &SwigluOperands<'_>,
     [rows, cols]: [Range<usize>; 2],
@@ -89,86 +90,25 @@ fn activate_rows<S: Simd, X: Format, Out: Format, const CLAMPS: bool>(
 ) {
     let order = LaneOrder::best_for::<X>(simd);
     let len = Pack::<S>::LEN;
-    let limit = inputs.limit;
-    let mut sigmoids = Sigmoids::new(simd);
+    let mut activation = RowActivation::<S, GENERAL>::new(simd, inputs.activation, inputs.side);
     let [mut spare_gate, mut spare_up] = [MaybeUninit::uninit(); 2];
     for row in rows {
-        let weight = inputs.weights.map_or(1.0, |weights| weights.row(row)[0]);
+        activation.weight = inputs.weights.map_or(1.0, |weights| weights.row(row)[0]);
         let [gate, up] = [inputs.gate, inputs.up].map(|x| &x.row::<X>(row)[cols.clone()]);
         for (gate, up) in gate.chunks(SIGMOID_CHUNK).zip(up.chunks(SIGMOID_CHUNK)) {
-            sigmoids.prepare(gate, CLAMPS.then_some(limit));
+            activation.prepare(gate);
             let gates = cpu::padded::<X, SIGMOID_CHUNK>(gate, &mut spare_gate);
             let ups = cpu::padded::<X, SIGMOID_CHUNK>(up, &mut spare_up);
             for number in 0..gate.len().next_multiple_of(QUANT_BLOCK).min(SIGMOID_CHUNK) / len {
                 let col = number * len;
                 cpu::prefetch::<S, _>(gate, ahead.wrapping_add(col * size_of::<X>()));
                 cpu::prefetch::<S, _>(up, ahead.wrapping_add(col * size_of::<X>()));
-                let mut g = order.load(&gates[col..][..len]);
-                let mut u = order.load(&ups[col..][..len]);
-                if CLAMPS {
-                    g = cpu::lanewise!(g => cpu::at_most::<S>(g, limit));
-                    u = cpu::lanewise!(u => clamp_up::<S>(u, limit));
-                }
-                let sigmoid = sigmoids.of(col, g);
-                order.push(&mut out, cpu::lanewise!(g, sigmoid, u => g * sigmoid * u * weight));
+                let g = order.load(&gates[col..][..len]);
+                let u = order.load(&ups[col..][..len]);
+                order.push(&mut out, activation.activate(col, g, u));
             }
         }
     }
-}
-
-/// How many gates [`Sigmoids`] prepares at a time.
-pub(super) const SIGMOID_CHUNK: usize = 2 * QUANT_BLOCK;
-
-/// The sigmoids along a row of gates. With 16 registers, a loop that does all of an op's arithmetic
-/// spills, and is too long for the CPU to overlap its rounds. So below AVX-512 the exponentials
-/// have a loop of their own.
-#[repr(C, align(64))]
-pub(super) struct Sigmoids<S> {
-    denominators: [f32; SIGMOID_CHUNK],
-    simd: S,
-}
-
-impl<S: Simd> Sigmoids<S> {
-    const STAGED: bool = S::u8s::LEN < 64;
-
-    #[inline(always)]
-    pub fn new(simd: S) -> Self {
-        Self { simd, denominators: [1.0; SIGMOID_CHUNK] }
-    }
-
-    /// Comes before each chunk, with the gates from there on.
-    #[inline(always)]
-    pub fn prepare<X: Format>(&mut self, gate: &[X], limit: Option<f32>) {
-        if !Self::STAGED {
-            return;
-        }
-        let order = LaneOrder::best_for::<X>(self.simd);
-        let len = Pack::<S>::LEN;
-        let mut spare = MaybeUninit::uninit();
-        let gates = cpu::padded::<X, SIGMOID_CHUNK>(gate, &mut spare);
-        for number in 0..gate.len().min(SIGMOID_CHUNK).div_ceil(len) {
-            let mut g = order.load(&gates[number * len..][..len]);
-            if let Some(limit) = limit {
-                g = cpu::lanewise!(g => cpu::at_most::<S>(g, limit));
-            }
-            Sink::new(&mut self.denominators[number * len..][..len]).push(g.denominator(self.simd));
-        }
-    }
-
-    /// For the pack at this column, whose clamped gates are `g`.
-    #[inline(always)]
-    pub fn of(&self, col: usize, g: Pack<S>) -> Pack<S> {
-        if !Self::STAGED {
-            return g.sigmoid(self.simd);
-        }
-        let denominator = f32::widen(self.simd, &self.denominators[col % SIGMOID_CHUNK..]);
-        cpu::lanewise!(denominator => denominator.recip())
-    }
-}
-
-#[inline(always)]
-pub(super) fn clamp_up<S: Simd>(u: S::f32s, limit: f32) -> S::f32s {
-    cpu::at_least::<S>(cpu::at_most::<S>(u, limit), -limit)
 }
 
 #[cfg(test)]

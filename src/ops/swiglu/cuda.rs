@@ -12,12 +12,12 @@ pub(super) fn swiglu(
     mut out: SwigluOutput<'_>,
     stop_at: Option<&Plan>,
 ) -> Result<()> {
-    let SwigluOperands { gate, up, weights, limit } = inputs;
+    let SwigluOperands { gate, up, weights, activation, .. } = inputs;
     let x = abi::SwigluInputs {
         gate: gate.region.into(),
         up: up.region.into(),
         weights: abi::MatrixArg::optional(weights),
-        limit,
+        limit: activation.limit,
     };
     let shape = gate.shape();
     let row_limit = stop_at.map(Plan::num_rows);

@@ -19,11 +19,20 @@ pub struct GateUpMut<'a, T> {
 }
 
 impl<'a, T> GateUp<'a, T> {
-    /// The gate and up, checked to have one shape and to be in the context's memory.
-    pub(super) fn split(self, op: Op<'_>, argument: &str) -> Result<[View<'a, Dyn>; 2]> {
+    /// The gate and up, checked to have one shape and to be in the context's memory. Without a
+    /// gate, both are the one input.
+    pub(super) fn split(
+        self,
+        op: Op<'_>,
+        argument: &str,
+        is_gated: bool,
+    ) -> Result<[View<'a, Dyn>; 2]> {
         let first = self.first.erase();
         let cols = self.first.cols();
         op.expect_here(argument, first)?;
+        if !is_gated {
+            return Ok([first; 2]);
+        }
         if let Some(up) = self.up {
             op.expect(format_args!("{argument}.1"), up, first.shape())?;
             return Ok([first, up.erase()]);
@@ -36,15 +45,20 @@ impl<'a, T> GateUp<'a, T> {
     }
 }
 
+/// A checked [`GateUpMut`].
+pub(super) struct Halves<'a> {
+    pub gate: ViewMut<'a, Dyn>,
+    /// There if the activation is gated.
+    pub up: Option<ViewMut<'a, Dyn>>,
+}
+
 impl<'a, T> GateUpMut<'a, T> {
     /// Like [`GateUp::split`].
-    pub(super) fn split(self, op: Op<'_>, argument: &str) -> Result<[ViewMut<'a, Dyn>; 2]> {
+    pub(super) fn split(self, op: Op<'_>, argument: &str, is_gated: bool) -> Result<Halves<'a>> {
         let readable = GateUp { first: self.first.view(), up: self.up.as_ref().map(ViewMut::view) };
-        let inner = readable.split(op, argument)?[0].cols();
-        Ok(match self.up {
-            Some(up) => [self.first.erase(), up.erase()],
-            None => self.first.erase().split_cols(inner)?.into(),
-        })
+        let inner = readable.split(op, argument, is_gated)?[0].cols();
+        let (gate, rest) = self.first.erase().split_cols(inner)?;
+        Ok(Halves { gate, up: is_gated.then(|| self.up.map_or(rest, ViewMut::erase)) })
     }
 }
 

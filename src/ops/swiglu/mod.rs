@@ -1,4 +1,5 @@
-//! The gated activation between an expert's two GEMMs.
+//! The activation as an op of its own. Users get SwiGLU, and the CPU's unfused GEMMs any
+//! [`Activation`].
 
 mod abi;
 mod backward;
@@ -9,8 +10,9 @@ mod gate_up;
 pub use backward::{SwigluGrads, swiglu_bwd, swiglu_bwd_in_place};
 pub use gate_up::{GateUp, GateUpMut};
 
-use super::Plan;
+use super::activation::WeightSide;
 use super::quantize::QuantizeOutputs;
+use super::{Activation, Plan};
 use crate::device::{Backend, Op};
 use crate::error::ensure;
 use crate::{Context, Dyn, Element, Float, OperandMut, Result, View, ViewMut};
@@ -20,12 +22,23 @@ use crate::{Context, Dyn, Element, Float, OperandMut, Result, View, ViewMut};
 #[must_use]
 pub struct SwigluOptions<'a> {
     weights: Option<View<'a, f32>>,
-    clamp: Option<f32>,
+    side: WeightSide,
+    /// SwiGLU if there is none.
+    activation: Option<Activation>,
     transposed: bool,
     stop_at: Option<&'a Plan>,
 }
 
 impl<'a> SwigluOptions<'a> {
+    /// Any activation, with weights on either side. On a GPU only the GEMMs' epilogues have those.
+    pub(super) fn of(
+        activation: Activation,
+        weights: Option<View<'a, f32>>,
+        side: WeightSide,
+    ) -> Self {
+        Self { weights, side, activation: Some(activation), ..Self::default() }
+    }
+
     /// Multiplies each row by its entry of `weights` `[M, 1]`. With the routing weights applied
     /// here, the sum over experts needs none.
     pub fn weights(mut self, weights: impl Into<View<'a, f32>>) -> Self {
@@ -35,7 +48,7 @@ impl<'a> SwigluOptions<'a> {
 
     /// First replaces `g` by `min(g, limit)`, and clips `u` to `±limit`. NaN stays NaN.
     pub fn clamp(mut self, limit: f32) -> Self {
-        self.clamp = Some(limit);
+        self.activation = Some(Activation::swiglu().clamp(limit));
         self
     }
 
@@ -52,12 +65,18 @@ impl<'a> SwigluOptions<'a> {
         self
     }
 
-    /// The clamp, or infinity for none.
-    fn limit(&self, op: Op<'_>) -> Result<f32> {
-        let limit = self.clamp.unwrap_or(f32::INFINITY);
-        let positive = limit > 0.0;
-        ensure!(positive, "{op}: `clamp` is {limit}, expected a positive number");
-        Ok(limit)
+    fn is_gated(&self) -> bool {
+        self.activation.is_none_or(|activation| activation.is_gated())
+    }
+
+    fn checked_activation(&self, op: Op<'_>) -> Result<Activation> {
+        let activation = self.activation.unwrap_or_else(Activation::swiglu);
+        activation.expect_usable(op)?;
+        ensure!(
+            !op.context().is_cuda() || activation.is_swiglu() && self.side == WeightSide::Output,
+            "{op}: outside our own GEMM kernels, a GPU has only SwiGLU with weights on its output"
+        );
+        Ok(activation)
     }
 }
 
@@ -65,9 +84,11 @@ impl<'a> SwigluOptions<'a> {
 #[derive(Clone, Copy)]
 struct SwigluOperands<'a> {
     gate: View<'a, Dyn>,
+    /// The gate again if the activation has no up.
     up: View<'a, Dyn>,
     weights: Option<View<'a, f32>>,
-    limit: f32,
+    side: WeightSide,
+    activation: Activation,
 }
 
 #[allow(clippy::large_enum_variant, reason = "one value on the stack, for the length of a call")]
@@ -106,12 +127,13 @@ pub(super) fn swiglu_of_any_type<X>(
     options: SwigluOptions<'_>,
 ) -> Result<()> {
     let op = ctx.op("swiglu")?;
-    let [gate, up] = x.split(op, "x")?;
-    let SwigluOptions { weights, transposed, stop_at, .. } = options;
+    let [gate, up] = x.split(op, "x", options.is_gated())?;
+    let SwigluOptions { weights, side, transposed, stop_at, .. } = options;
     if let Some(weights) = weights {
         op.expect("weights", weights, [gate.rows(), 1])?;
     }
-    let inputs = SwigluOperands { gate, up, weights, limit: options.limit(op)? };
+    let inputs =
+        SwigluOperands { gate, up, weights, side, activation: options.checked_activation(op)? };
     let bytes =
         2 * gate.region.bytes() + weights.map_or(0, |_| 4 * gate.rows()) + out.view().bytes();
     let out = match out.into_quantized() {

@@ -8,38 +8,43 @@ use launch::{GemmLaunch, KernelOperand, is_aligned, sum_parts, value_type};
 use super::checked::{Epilogue, MAX_SIDE, RowGemm, RowOperand, Wgrad, activation_type};
 use super::groups::GroupBounds;
 use super::unfused::WGRAD_RECIPE;
-use super::{Groups, WgradPrecision, abi};
+use super::{Groups, Weights, WgradPrecision, abi};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Kernel};
 use crate::error::ensure;
+use crate::ops::activation::WeightSide;
 use crate::ops::matmul::{Accumulate, Direction};
 use crate::ops::quantize::QuantizeOutputs;
 use crate::ops::quantize::cuda::BlockTileLaunch;
 use crate::{
-    Block, DType, Dyn, F8E4M3, Matrix, Operand, Quantized, QuantizedViewMut, Result, Scheme,
-    ViewMut,
+    Block, DType, F8E4M3, Matrix, Operand, Quantized, QuantizedViewMut, Result, Scheme, ViewMut,
 };
 
 const BLOCK: usize = abi::kQuantBlock as usize;
 
-/// The kernels keep each group within `rows`.
-fn groups_arg(cuda: &Cuda, op: Op<'_>, groups: &Groups<'_>, rows: usize) -> abi::GroupsArg {
-    let all = |rows| abi::GroupsArg {
-        groups: groups.count() as i32,
-        ..abi::GroupsArg::uniform(cuda, op, rows, rows)
-    };
-    match groups.bounds {
-        GroupBounds::Offsets(offsets) => abi::GroupsArg { offsets: offsets.as_ptr(), ..all(rows) },
-        // The table that gathers ends at the capacity.
-        GroupBounds::Plan(plan) => abi::GroupsArg {
-            offsets: plan.offsets().as_ptr(),
-            counts: plan.counts().as_ptr(),
-            ..all(rows.min(plan.capacity()))
-        },
-        GroupBounds::SubBatch { group, .. } => abi::GroupsArg {
-            first_uniform_group: group.expert as i32,
-            ..all(rows.min(group.rows.len()))
-        },
+impl Groups<'_> {
+    /// The groups as kernels take them, which keep each within `rows`.
+    pub(crate) fn device_arg(&self, cuda: &Cuda, op: Op<'_>, rows: usize) -> abi::GroupsArg {
+        let all = |rows| abi::GroupsArg {
+            groups: self.count() as i32,
+            ..abi::GroupsArg::uniform(cuda, op, rows, rows)
+        };
+        match self.bounds {
+            GroupBounds::Whole(_) => all(rows),
+            GroupBounds::Offsets(offsets) => {
+                abi::GroupsArg { offsets: offsets.as_ptr(), ..all(rows) }
+            }
+            // The table that gathers ends at the capacity.
+            GroupBounds::Plan(plan) => abi::GroupsArg {
+                offsets: plan.offsets().as_ptr(),
+                counts: plan.counts().as_ptr(),
+                ..all(rows.min(plan.capacity()))
+            },
+            GroupBounds::SubBatch { group, .. } => abi::GroupsArg {
+                first_uniform_group: group.expert as i32,
+                ..all(rows.min(group.rows.len()))
+            },
+        }
     }
 }
 
@@ -54,13 +59,16 @@ fn kernel_operand(
     Ok(KernelOperand::new(x.values, major).gathered(table))
 }
 
-pub(super) fn row_gemm(
-    cuda: &Cuda,
-    op: Op<'_>,
-    weights: Operand<'_, Dyn>,
-    gemm: RowGemm<'_>,
-) -> Result<()> {
-    let RowGemm { x, direction, groups, epilogue, mut out, .. } = gemm;
+pub(super) fn row_gemm(cuda: &Cuda, op: Op<'_>, gemm: RowGemm<'_>) -> Result<()> {
+    let is_supported = gemm.activation().is_none_or(|activation| activation.is_swiglu())
+        && gemm.side == WeightSide::Output
+        && gemm.affine.scale.is_none()
+        && gemm.affine.accumulate == Accumulate::No;
+    let RowGemm { x, weights, direction, groups, affine, epilogue, mut out, .. } = gemm;
+    let (Weights::Stack(weights), true) = (weights, is_supported) else {
+        let message = format!("{op}: the CUDA kernels lack these weights or options");
+        return Err(crate::Error::new(crate::ErrorKind::Unavailable, message));
+    };
     let ctx = op.context();
     let [rows, cols] = out.data.shape();
     if let Some((scales, scheme)) = &mut out.scales {
@@ -78,23 +86,19 @@ pub(super) fn row_gemm(
     // The epilogue's other matrices of activations, and the partial sums of `drow_weights`.
     let mut others = [None; 2];
     let mut partial_sums = None;
+    arg.bias = abi::MatrixArg::optional(affine.bias);
+    arg.row_weights = abi::MatrixArg::optional(affine.row_weights);
     match epilogue {
-        Epilogue::Linear(affine) => {
-            arg.bias = abi::MatrixArg::optional(affine.bias);
-            arg.row_weights = abi::MatrixArg::optional(affine.row_weights);
-        }
-        Epilogue::Activation { activation, affine, pre_activation } => {
+        Epilogue::Linear => {}
+        Epilogue::Activation { activation, pre_activation } => {
             arg.kind = abi::kActivation;
-            arg.clamp = activation.clamp;
-            arg.bias = abi::MatrixArg::optional(affine.bias);
-            arg.row_weights = abi::MatrixArg::optional(affine.row_weights);
+            arg.clamp = activation.limit;
             others[0] = pre_activation.map(|view| view.region);
         }
         Epilogue::ActivationGrad(gradient) => {
             n /= 2;
             arg.kind = abi::kActivationGrad;
-            arg.clamp = gradient.activation.clamp;
-            arg.row_weights = abi::MatrixArg::optional(gradient.row_weights);
+            arg.clamp = gradient.activation.limit;
             others[0] = Some(gradient.pre_activation.map_or(out.data.region, |view| view.region));
             others[1] = gradient.activated.map(|view| view.region);
             if let Some(drow_weights) = gradient.drow_weights {
@@ -108,7 +112,7 @@ pub(super) fn row_gemm(
         others.map(|x| x.map_or(abi::MatrixArg::NONE, Into::into));
 
     let operands = [kernel_operand(op, x, abi::kMajorK, &groups, rows)?, b];
-    let groups = groups_arg(cuda, op, &groups, rows);
+    let groups = groups.device_arg(cuda, op, rows);
     let mut launch = GemmLaunch::new(groups, operands, arg, [0, n, x.cols()], out.data.region);
     launch.has_aligned_epilogue &= others.into_iter().flatten().all(is_aligned);
     let other_bytes: usize = others.iter().flatten().map(|region| region.bytes()).sum();
@@ -129,7 +133,7 @@ fn quantize_groups(
     groups: &Groups<'_>,
     rows: usize,
 ) -> Result<Quantized<F8E4M3>> {
-    let arg = groups_arg(cuda, op, groups, rows);
+    let arg = groups.device_arg(cuda, op, rows);
     let blocks = arg.most_blocks();
     ensure!(blocks * x.cols() <= MAX_SIDE, "{op}: {rows} rows of {} are too many", x.cols());
     let scheme = Scheme::new(Block::B1x128, WGRAD_RECIPE);
@@ -174,7 +178,7 @@ pub(super) fn wgrad(cuda: &Cuda, op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
     let arg = weight_grad_epilogue(&dweights, accumulate);
     let sizes = [dout.cols(), x.cols(), 0];
     let mut launch =
-        GemmLaunch::new(groups_arg(cuda, op, &groups, rows), operands, arg, sizes, dweights.region);
+        GemmLaunch::new(groups.device_arg(cuda, op, rows), operands, arg, sizes, dweights.region);
     for expert in (0..groups.count()).filter(|&expert| !options.is_trained(expert)) {
         launch.params.frozen[expert / 32] |= 1 << (expert % 32);
     }

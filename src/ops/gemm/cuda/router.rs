@@ -123,18 +123,20 @@ fn split(cuda: &Cuda, op: Op<'_>, matrices: [SplitJob; 2]) -> Result<()> {
     )
 }
 
-/// `out = x · weightᵀ`, or with `kMajorMn`, `out += x · weight`. The shapes have been checked.
+/// `out = x · weightᵀ + bias`, or with `kMajorMn`, `out += x · weight`. The shapes have been checked.
 fn row_gemm(
     cuda: &Cuda,
     op: Op<'_>,
     given: [View<'_, Dyn>; 2],
     major: abi::Major,
+    bias: Option<View<'_, f32>>,
     out: ViewMut<'_, Dyn>,
     dtype: DType,
 ) -> Result<()> {
     let operands = SplitOperands::new(cuda, op, given, out.view(), dtype, None)?;
     let (inputs, passes) = operands.inputs([abi::kMajorK, major]);
     let mut epilogue = abi::EpilogueArg::plain(abi::kLinear, Operand::plain(out.view()));
+    epilogue.bias = abi::MatrixArg::optional(bias);
     epilogue.accumulate = (major == abi::kMajorMn).into();
     let groups = abi::GroupsArg::uniform(cuda, op, out.rows(), out.rows());
     let sizes = [0, out.cols(), given[0].cols()];
@@ -149,9 +151,13 @@ pub(in crate::ops::gemm) fn logits(
     op: Op<'_>,
     x: View<'_, Dyn>,
     weight: View<'_, Dyn>,
+    bias: Option<View<'_, f32>>,
     out: ViewMut<'_, f32>,
 ) -> Result<()> {
-    row_gemm(cuda, op, [x, weight], abi::kMajorK, out.erase(), x.dtype())
+    if out.region.is_empty() {
+        return Ok(());
+    }
+    row_gemm(cuda, op, [x, weight], abi::kMajorK, bias, out.erase(), x.dtype())
 }
 
 pub(in crate::ops::gemm) fn add_dgrad(
@@ -162,7 +168,7 @@ pub(in crate::ops::gemm) fn add_dgrad(
     dx: ViewMut<'_, Dyn>,
 ) -> Result<()> {
     let dtype = dx.dtype();
-    row_gemm(cuda, op, [dlogits.erase(), weight], abi::kMajorMn, dx, dtype)
+    row_gemm(cuda, op, [dlogits.erase(), weight], abi::kMajorMn, None, dx, dtype)
 }
 
 pub(in crate::ops::gemm) fn add_wgrad(

@@ -1,5 +1,6 @@
 //! The outputs of all groups are cut into tiles, which the threads share out.
 
+mod decode;
 mod kernel;
 mod pack;
 #[cfg(test)]
@@ -12,8 +13,9 @@ use kernel::{MC, NC, PACKED_LEN};
 use rayon::prelude::*;
 
 use super::{Accumulate, Affine, GroupedGemm, MatmulOperand};
-use crate::device::cpu::{AlignedFloats, Pack, Sink, rows_mut, vectorize};
-use crate::{DType, Dyn, Result, ViewMut, bf16};
+use crate::device::cpu::{AlignedFloats, Format, Pack, Sink, lanewise, rows_mut, vectorize};
+use crate::tensor::with_float;
+use crate::{DType, Dyn, Result, ViewMut};
 
 /// The most rows of a tile. Each tile packs its columns of `b` again, so tall ones are better.
 const TILE_ROWS: usize = 16 * MC;
@@ -21,14 +23,14 @@ const TILE_ROWS: usize = 16 * MC;
 const TASK_FMAS: usize = 1 << 20;
 
 thread_local! {
-    /// The packed operands, and the f32 sums of a bf16 tile. Nothing yields to rayon while it has
+    /// The packed operands, and the f32 sums of a tile. Nothing yields to rayon while it has
     /// them.
     static MEMORY: RefCell<AlignedFloats> = RefCell::new(AlignedFloats::new(PACKED_LEN + TILE_ROWS * NC));
 }
 
 /// The groups' rows must not overlap.
 pub(super) fn grouped_gemm(problem: GroupedGemm<'_>) -> Result<()> {
-    let GroupedGemm { groups, a, b, out, accumulate, affine } = problem;
+    let GroupedGemm { groups, a, b, out, affine } = problem;
     let k = a.shape()[1];
     let cols = out.cols();
     let all_rows: usize = groups.iter().map(|group| group.rows.len()).sum();
@@ -59,35 +61,25 @@ pub(super) fn grouped_gemm(problem: GroupedGemm<'_>) -> Result<()> {
             let out = out.slice_rows(rows)?.slice_cols(cols)?;
             // SAFETY: the output was lent uniquely, the tiles are disjoint, and each is made once.
             let out = unsafe { ViewMut::wrap(out) };
-            MEMORY.with_borrow_mut(|memory| {
-                tile(operands, out, accumulate, affine, memory.as_mut_slice())
-            })
+            MEMORY.with_borrow_mut(|memory| tile(operands, out, affine, memory.as_mut_slice()))
         })
     })
 }
 
 fn tile(
-    operands: [MatmulOperand<'_, Dyn>; 2],
+    operands: [MatmulOperand<'_>; 2],
     out: ViewMut<'_, Dyn>,
-    accumulate: Accumulate,
     affine: Affine<'_>,
     memory: &mut [f32],
 ) -> Result<()> {
     let (packed, sums) = memory.split_at_mut(PACKED_LEN);
-    if out.dtype() == DType::F32 {
-        let mut out = out.typed()?;
-        kernel::gemm(operands, out.view_mut(), accumulate, packed)?;
-        rows_mut(out).enumerate().for_each(|(row, sums)| affine.apply(row, sums));
-        return Ok(());
+    if out.dtype() == DType::F32 && affine.only_accumulates() {
+        return kernel::gemm(operands, out.typed()?, affine.accumulate, packed);
     }
     let [rows, cols] = out.shape();
-    let out = out.typed::<bf16>()?;
     let sums = &mut sums[..rows * cols];
     kernel::gemm(operands, ViewMut::new(sums, [rows, cols])?, Accumulate::No, packed)?;
-    for (row, (sums, out)) in sums.chunks_mut(cols).zip(rows_mut(out)).enumerate() {
-        affine.apply(row, sums);
-        vectorize!(simd => narrow(simd, sums, Sink::new(out)));
-    }
+    with_float!(out.dtype(), T => vectorize!(simd => affine.finish::<_, T>(simd, sums, out)));
     Ok(())
 }
 
@@ -96,23 +88,38 @@ impl Affine<'_> {
     fn part(self, expert: usize, rows: Range<usize>, cols: Range<usize>) -> Result<Self> {
         let bias = self.bias.map(|bias| bias.slice_rows(expert..=expert)?.slice_cols(cols));
         let row_weights = self.row_weights.map(|weights| weights.slice_rows(rows));
-        Ok(Self { bias: bias.transpose()?, row_weights: row_weights.transpose()? })
+        Ok(Self { bias: bias.transpose()?, row_weights: row_weights.transpose()?, ..self })
     }
 
-    fn apply(self, row: usize, sums: &mut [f32]) {
-        if let Some(bias) = self.bias {
-            sums.iter_mut().zip(bias.row::<f32>(0)).for_each(|(sum, bias)| *sum += bias);
+    /// Writes a tile, from its sums without gaps.
+    #[inline(always)]
+    fn finish<S: fearless_simd::Simd, T: Format>(
+        self,
+        simd: S,
+        sums: &[f32],
+        out: ViewMut<'_, Dyn>,
+    ) {
+        let bias = self.bias.map(|bias| bias.row::<f32>(0));
+        for (row, (sums, out)) in sums.chunks(out.cols()).zip(rows_mut::<T, _>(out)).enumerate() {
+            let weight = self.row_weights.map(|weights| weights.row::<f32>(row)[0]);
+            for col in (0..sums.len()).step_by(Pack::<S>::LEN) {
+                let mut sum = Pack::load(simd, &sums[col..]);
+                if let Some(scale) = self.scale {
+                    sum = lanewise!(sum => sum * scale);
+                }
+                if self.accumulate == Accumulate::Yes {
+                    let old = Pack::load(simd, &out[col..]);
+                    sum = lanewise!(sum, old => sum + old);
+                }
+                if let Some(bias) = bias {
+                    let bias = Pack::load(simd, &bias[col..]);
+                    sum = lanewise!(sum, bias => sum + bias);
+                }
+                if let Some(weight) = weight {
+                    sum = lanewise!(sum => sum * weight);
+                }
+                Sink::new(&mut out[col..]).push(sum);
+            }
         }
-        if let Some(weights) = self.row_weights {
-            let weight = weights.row::<f32>(row)[0];
-            sums.iter_mut().for_each(|sum| *sum *= weight);
-        }
-    }
-}
-
-#[inline(always)]
-fn narrow<S: fearless_simd::Simd>(simd: S, sums: &[f32], mut out: Sink<'_, bf16>) {
-    for sums in sums.chunks(Pack::<S>::LEN) {
-        out.push(Pack::load(simd, sums));
     }
 }

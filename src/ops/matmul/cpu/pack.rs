@@ -2,10 +2,11 @@
 
 use fearless_simd::prelude::*;
 
+use super::decode::MAX_COLS;
 use super::kernel::KC;
 use crate::device::cpu::prefetch_bytes;
-use crate::ops::matmul::MatmulOperand;
-use crate::{Element, View, bf16};
+use crate::ops::matmul::Rows;
+use crate::{Element, bf16};
 
 /// The most lanes that a vector has at any level.
 pub(super) const MAX_LANES: usize = 16;
@@ -28,25 +29,54 @@ impl Widen for bf16 {
     }
 }
 
+impl<'a, T> Rows<'a, T> {
+    /// Where a row starts, whether or not it exists, for prefetching.
+    #[inline(always)]
+    pub(super) fn address(&self, row: usize) -> *const u8 {
+        let source = match self.table {
+            Some(table) => table.get(row).map_or(0, |&source| source.max(0) as usize),
+            None => row,
+        };
+        self.view.region.row_start(source)
+    }
+
+    /// A row of at most `MAX_COLS` values.
+    #[inline(always)]
+    fn row(&self, row: usize) -> &'a [T]
+    where
+        T: Element,
+    {
+        static ZEROS: [f32; MAX_COLS] = [0.0; MAX_COLS];
+        match self.table.map_or(Ok(row), |table| usize::try_from(table[row])) {
+            Ok(source) => self.view.row(source),
+            Err(_) => &bytemuck::cast_slice(&ZEROS)[..self.view.cols()],
+        }
+    }
+}
+
 /// The values from the start of one panel to the start of the next. The gap keeps the panels' rows
 /// out of one another's cache sets.
 pub(super) const fn panel_step(width: usize) -> usize {
     width * KC + MAX_LANES
 }
 
-/// Cuts `operand`, which has at most [`KC`] rows, into panels of `W` columns. A panel's rows follow
-/// one another. What lies past the operand's edges is left alone.
+/// Cuts `block` or its transpose, which has at most [`KC`] rows, into panels of `W` columns. A
+/// panel's rows follow one another. What lies past the block's edges is left alone.
 #[inline(always)]
 pub(super) fn pack<S: Simd, T: Widen, const W: usize>(
     simd: S,
-    operand: MatmulOperand<'_, T>,
+    block: Rows<'_, T>,
+    is_transposed: bool,
     out: &mut [f32],
 ) {
-    match (operand.transposed, S::f32s::LEN) {
-        (false, _) => untransposed::<T, W>(operand.view, out),
-        (true, 4) => transposed::<S, T, W, 4>(simd, operand.view, out),
-        (true, 8) => transposed::<S, T, W, 8>(simd, operand.view, out),
-        (true, _) => transposed::<S, T, W, MAX_LANES>(simd, operand.view, out),
+    if !is_transposed {
+        untransposed::<T, W>(block, out);
+    } else if const { S::f32s::LEN == 4 } {
+        transposed::<S, T, W, 4>(simd, block, out);
+    } else if const { S::f32s::LEN == 8 } {
+        transposed::<S, T, W, 8>(simd, block, out);
+    } else {
+        transposed::<S, T, W, MAX_LANES>(simd, block, out);
     }
 }
 
@@ -58,10 +88,10 @@ fn widen<T: Widen>(values: &[T], out: &mut [f32]) {
 }
 
 #[inline(always)]
-fn untransposed<T: Widen, const W: usize>(block: View<'_, T>, out: &mut [f32]) {
-    for row in 0..block.rows() {
-        prefetch_bytes(block.region.row_start(row + 4), block.region.row_bytes());
-        let (whole, rest) = block.row::<T>(row).as_chunks::<W>();
+fn untransposed<T: Widen, const W: usize>(block: Rows<'_, T>, out: &mut [f32]) {
+    for row in 0..block.shape()[0] {
+        prefetch_bytes(block.address(row + 4), block.view.region.row_bytes());
+        let (whole, rest) = block.row(row).as_chunks::<W>();
         for (panel, values) in whole.iter().enumerate() {
             widen(values, &mut out[panel * panel_step(W) + row * W..]);
         }
@@ -75,12 +105,13 @@ fn untransposed<T: Widen, const W: usize>(block: View<'_, T>, out: &mut [f32]) {
 #[inline(always)]
 fn transposed<S: Simd, T: Widen, const W: usize, const LANES: usize>(
     simd: S,
-    block: View<'_, T>,
+    block: Rows<'_, T>,
     out: &mut [f32],
 ) {
-    let tiles = block.cols() / LANES;
+    let [height, width] = block.shape();
+    let tiles = width / LANES;
     let place = |row| row / W * panel_step(W) + row % W;
-    let whole_rows = block.rows() / LANES * LANES;
+    let whole_rows = height / LANES * LANES;
     for first in (0..whole_rows).step_by(LANES) {
         let mut rows: [&[[T; LANES]]; LANES] = [&[]; LANES];
         for (i, row) in rows.iter_mut().enumerate() {
@@ -90,7 +121,7 @@ fn transposed<S: Simd, T: Widen, const W: usize, const LANES: usize>(
             let mut tile = [S::f32s::splat(simd, 0.0); LANES];
             for (vector, row) in tile.iter_mut().zip(rows) {
                 let values = &row[at];
-                prefetch_bytes(values.as_ptr().wrapping_add(LANES * block.stride()).cast(), 1);
+                prefetch_bytes(values.as_ptr().wrapping_add(LANES * block.view.stride()).cast(), 1);
                 widen(values, vector.as_mut_slice());
             }
             // Each round of perfect shuffles moves one bit of a value's row to its column.
@@ -106,9 +137,9 @@ fn transposed<S: Simd, T: Widen, const W: usize, const LANES: usize>(
             }
         }
     }
-    for row in 0..block.rows() {
+    for row in 0..height {
         let done = if row < whole_rows { tiles * LANES } else { 0 };
-        for (col, value) in block.row::<T>(row).iter().enumerate().skip(done) {
+        for (col, value) in block.row(row).iter().enumerate().skip(done) {
             out[place(row) + col * W] = value.widen();
         }
     }

@@ -34,9 +34,9 @@ impl<T: Format> Stored<T> {
         self.wide[row * self.shape[1] + col]
     }
 
-    fn operand(&self) -> MatmulOperand<'_, crate::Dyn> {
+    fn operand(&self) -> MatmulOperand<'_> {
         let view = View::new(&self.values, self.shape).unwrap().slice_cols(..self.shape[1] - 1);
-        MatmulOperand { view: view.unwrap().erase(), transposed: self.transposed }
+        MatmulOperand { stored: view.unwrap().into(), transposed: self.transposed }
     }
 }
 
@@ -75,15 +75,8 @@ impl Case {
 
         let view = ViewMut::new(&mut out.values, out.shape).unwrap().slice_cols(..n).unwrap();
         let b = &|expert: usize| Ok(b[expert].operand());
-        let affine = Default::default();
-        let problem = GroupedGemm {
-            groups: &groups,
-            a: a.operand(),
-            b,
-            out: view.erase(),
-            accumulate,
-            affine,
-        };
+        let affine = accumulate.into();
+        let problem = GroupedGemm { groups: &groups, a: a.operand(), b, out: view.erase(), affine };
         problem.run(&Context::cpu(), ["matmul", "a", "b", "out"]).unwrap();
         assert_same_bits(&out.values, &converted::<f32, Out>(&expected));
     }
@@ -92,7 +85,15 @@ impl Case {
 #[test]
 fn every_element_has_the_bits_of_a_plain_loop() {
     // Each size crosses its blocks in turn, and ends inside a vector.
-    for sizes in [[3, 1, 1], [50, 64, 32], [23, 19, 531], [21, 531, 19], [1601, 67, 17]] {
+    for sizes in [
+        [3, 1, 1],
+        [50, 64, 32],
+        [23, 19, 531],
+        [21, 531, 19],
+        [53, 8, 300],
+        [53, 3, 9],
+        [1601, 67, 17],
+    ] {
         for transposed in [[false, true], [false, false], [true, false]] {
             at_each_level(|| {
                 let case = Case { sizes, transposed, accumulate: Accumulate::No };

@@ -1,15 +1,17 @@
 use super::{SwigluBwdOperands, SwigluBwdWeighting};
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::ops::swiglu::abi;
+use crate::ops::swiglu::gate_up::Halves;
 use crate::{Result, View, ViewMut};
 
 pub(super) fn swiglu_bwd(
     cuda: &Cuda,
-    SwigluBwdOperands { inputs, dx: [dgate, dup], y }: SwigluBwdOperands<'_>,
-    SwigluBwdWeighting { weights, dweights, limit }: SwigluBwdWeighting<'_>,
+    SwigluBwdOperands { inputs, dx: Halves { gate: dgate, up: dup }, y }: SwigluBwdOperands<'_>,
+    SwigluBwdWeighting { weights, dweights, activation, .. }: SwigluBwdWeighting<'_>,
     row_limit: Option<View<'_, i32>>,
 ) -> Result<()> {
-    let outputs = [Some(dgate.view()), Some(dup.view()), y.as_ref().map(ViewMut::view)];
+    let outputs =
+        [Some(dgate.view()), dup.as_ref().map(ViewMut::view), y.as_ref().map(ViewMut::view)];
     let inputs = inputs.map_or(outputs, |inputs| inputs.map(Some));
     let matrices = inputs.into_iter().chain(outputs).flatten().map(|view| view.region);
     let kernel = Kernel::tiled("swiglu_bwd", "swiglu_bwd", [dgate.dtype(); 2], matrices);
@@ -19,6 +21,7 @@ pub(super) fn swiglu_bwd(
         [inputs, outputs].map(|views| views.map(abi::MatrixArg::optional));
     let [weights, dweights] =
         [weights, dweights.as_ref().map(ViewMut::view)].map(abi::MatrixArg::optional);
+    let limit = activation.limit;
     let params =
         abi::SwigluBwdParams { tile_grid, gate, up, dy, weights, dgate, dup, y, dweights, limit };
     // SAFETY: all matrices have the tile grid's shape, and the weights and their gradient its rows.

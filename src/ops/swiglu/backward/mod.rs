@@ -3,10 +3,12 @@
 mod cpu;
 mod cuda;
 
+use super::gate_up::Halves;
 use super::{GateUp, GateUpMut, SwigluOptions};
 use crate::device::{Backend, Op};
 use crate::error::ensure;
-use crate::ops::Plan;
+use crate::ops::activation::WeightSide;
+use crate::ops::{Activation, Plan};
 use crate::{Context, Dyn, Float, Result, View, ViewMut};
 
 /// The outputs of [`swiglu_bwd`].
@@ -42,7 +44,7 @@ impl<'a, T> SwigluGrads<'a, T> {
 struct SwigluBwdOperands<'a> {
     /// The gate, up and `dy`. Without them, each is read from the output that replaces it.
     inputs: Option<[View<'a, Dyn>; 3]>,
-    dx: [ViewMut<'a, Dyn>; 2],
+    dx: Halves<'a>,
     /// Always there if `inputs` is not.
     y: Option<ViewMut<'a, Dyn>>,
 }
@@ -51,7 +53,8 @@ struct SwigluBwdOperands<'a> {
 struct SwigluBwdWeighting<'a> {
     weights: Option<View<'a, f32>>,
     dweights: Option<ViewMut<'a, f32>>,
-    limit: f32,
+    side: WeightSide,
+    activation: Activation,
 }
 
 /// The gradients of [`swiglu`](super::swiglu) with the same options, from one read of its input `x`
@@ -94,10 +97,10 @@ pub fn swiglu_bwd<'a, 'b, T: Float>(
     let dy = dy.into().erase();
     let y = grads.y.map(ViewMut::erase);
     let op = ctx.op("swiglu_bwd")?;
-    let [gate, up] = x.into().split(op, "x")?;
+    let [gate, up] = x.into().split(op, "x", options.is_gated())?;
     op.expect("dy", dy, gate.shape())?;
-    let dx = grads.dx.split(op, "dx")?;
-    let found = dx[0].shape();
+    let dx = grads.dx.split(op, "dx", options.is_gated())?;
+    let found = dx.gate.shape();
     let shape = gate.shape();
     ensure!(found == shape, "{op}: each half of `dx` has shape {found:?}, expected {shape:?}");
     if let Some(y) = &y {
@@ -117,8 +120,8 @@ pub fn swiglu_bwd_in_place<'a, 'b, T: Float>(
 ) -> Result<()> {
     let dy = dy.into().erase();
     let op = ctx.op("swiglu_bwd_in_place")?;
-    let x = x.into().split(op, "x")?;
-    op.expect("dy", dy.view(), x[0].shape())?;
+    let x = x.into().split(op, "x", options.is_gated())?;
+    op.expect("dy", dy.view(), x.gate.shape())?;
     run(op, SwigluBwdOperands { inputs: None, dx: x, y: Some(dy) }, dweights, options)
 }
 
@@ -128,8 +131,8 @@ fn run(
     dweights: Option<ViewMut<'_, f32>>,
     options: SwigluOptions<'_>,
 ) -> Result<()> {
-    let SwigluOptions { weights, stop_at, .. } = options;
-    let half = matrices.dx[0].region;
+    let SwigluOptions { weights, side, stop_at, .. } = options;
+    let half = matrices.dx.gate.region;
     let mut bytes = (5 + usize::from(matrices.y.is_some())) * half.bytes();
     for (name, column) in [("weights", weights), ("dweights", dweights.as_ref().map(ViewMut::view))]
     {
@@ -140,7 +143,8 @@ fn run(
     }
     let row_limit = Plan::row_limit(stop_at, op)?;
 
-    let weighting = SwigluBwdWeighting { weights, dweights, limit: options.limit(op)? };
+    let activation = options.checked_activation(op)?;
+    let weighting = SwigluBwdWeighting { weights, dweights, side, activation };
     op.run(
         || Ok(bytes),
         |backend| match backend {

@@ -1,0 +1,141 @@
+//! The matrices that an unfused GEMM reads.
+
+use std::ops::Range;
+
+use crate::tensor::resolve;
+use crate::{Dyn, PackedWeights, Result, View};
+
+/// The rows of a view: all in their order, or those that a table names. Only the CPU takes a table.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a, T> {
+    pub view: View<'a, T>,
+    /// Each entry is a row of the view, or −1 for zeros.
+    pub table: Option<&'a [i32]>,
+}
+
+impl<T> Rows<'_, T> {
+    #[inline]
+    pub fn shape(&self) -> [usize; 2] {
+        [self.table.map_or(self.view.rows(), <[i32]>::len), self.view.cols()]
+    }
+
+    pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
+        Ok(match self.table {
+            Some(table) => {
+                Self { table: Some(&table[resolve(rows, table.len(), "rows")?]), ..self }
+            }
+            None => Self { view: self.view.slice_rows(rows)?, ..self },
+        })
+    }
+}
+
+impl<'a, T> From<View<'a, T>> for Rows<'a, Dyn> {
+    fn from(view: View<'a, T>) -> Self {
+        Self { view: view.erase(), table: None }
+    }
+}
+
+/// A part of the stack of packed weights.
+#[derive(Clone, Copy)]
+pub(crate) struct PackedBlock<'a> {
+    pub weights: &'a PackedWeights,
+    /// Its first row and column.
+    pub origin: [usize; 2],
+    pub shape: [usize; 2],
+}
+
+impl<'a> PackedBlock<'a> {
+    pub fn of_expert(weights: &'a PackedWeights, expert: usize) -> Self {
+        let shape = weights.shape();
+        Self { weights, origin: [expert * shape[0], 0], shape }
+    }
+
+    pub fn part(self, rows: Range<usize>, cols: Range<usize>) -> Result<Self> {
+        let rows = resolve(rows, self.shape[0], "rows")?;
+        let cols = resolve(cols, self.shape[1], "columns")?;
+        let origin = [self.origin[0] + rows.start, self.origin[1] + cols.start];
+        Ok(Self { origin, shape: [rows.len(), cols.len()], ..self })
+    }
+}
+
+/// A matrix as it is stored. Only the CPU takes a packed one, and only on the right.
+#[derive(Clone, Copy)]
+pub(crate) enum Stored<'a> {
+    Plain(Rows<'a, Dyn>),
+    Packed(PackedBlock<'a>),
+}
+
+impl<'a, T> From<View<'a, T>> for Stored<'a> {
+    fn from(view: View<'a, T>) -> Self {
+        Self::Plain(view.into())
+    }
+}
+
+impl<'a> Stored<'a> {
+    pub(super) fn shape(&self) -> [usize; 2] {
+        match self {
+            Self::Plain(rows) => rows.shape(),
+            Self::Packed(block) => block.shape,
+        }
+    }
+
+    /// Its values or codes, with any others that it is picked from.
+    pub(super) fn source(&self) -> View<'a, Dyn> {
+        match self {
+            Self::Plain(rows) => rows.view,
+            Self::Packed(block) => block.weights.codes().erase(),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        let [rows, cols] = self.shape();
+        match self {
+            Self::Plain(plain) => rows * cols * plain.view.dtype().size(),
+            Self::Packed(block) => rows * cols / block.weights.format().codes.per_byte(),
+        }
+    }
+}
+
+/// A matrix as it enters a GEMM.
+#[derive(Clone, Copy)]
+pub(super) struct MatmulOperand<'a> {
+    pub stored: Stored<'a>,
+    pub transposed: bool,
+}
+
+impl<'a> MatmulOperand<'a> {
+    pub fn plain(rows: impl Into<Rows<'a, Dyn>>) -> Self {
+        Self { stored: Stored::Plain(rows.into()), transposed: false }
+    }
+
+    pub fn transposed(rows: impl Into<Rows<'a, Dyn>>) -> Self {
+        Self { transposed: true, ..Self::plain(rows) }
+    }
+
+    pub fn shape(&self) -> [usize; 2] {
+        let [rows, cols] = self.stored.shape();
+        if self.transposed { [cols, rows] } else { [rows, cols] }
+    }
+
+    pub fn part(self, mut rows: Range<usize>, mut cols: Range<usize>) -> Result<Self> {
+        if self.transposed {
+            std::mem::swap(&mut rows, &mut cols);
+        }
+        let stored = match self.stored {
+            Stored::Plain(plain) => {
+                let narrower = Rows { view: plain.view.slice_cols(cols)?, ..plain };
+                Stored::Plain(narrower.slice_rows(rows)?)
+            }
+            Stored::Packed(block) => Stored::Packed(block.part(rows, cols)?),
+        };
+        Ok(Self { stored, ..self })
+    }
+
+    /// The view, unless the operand is gathered or packed.
+    pub fn as_view(&self) -> Option<View<'a, Dyn>> {
+        match self.stored {
+            Stored::Plain(Rows { view, table: None }) => Some(view),
+            _ => None,
+        }
+    }
+}
