@@ -27,6 +27,7 @@ mod device;
 mod error;
 pub mod interop;
 pub mod layer;
+pub mod model;
 pub mod ops;
 pub mod optim;
 pub mod shard;
