@@ -6,13 +6,13 @@
 
 // A block of kRowThreads adds rows `first` up to `end` of `partials` to `out`, in the 32 columns
 // from `first_col` on, as far as there are `cols`. Its warps take the rows in turn.
-DEVICE void add_partials(const MatrixArg& partials, int64_t first, int64_t end, int64_t first_col,
+DEVICE void add_partials(const MatrixArg& partials, int32_t first, int32_t end, int64_t first_col,
                          int64_t cols, float* out) {
   const int64_t col = first_col + lane_index();
   float sum = 0.0f;
   if (col < cols) {
 #pragma unroll 8
-    for (int64_t row = first + warp_in_block(); row < end; row += kRowThreads / kWarpSize) {
+    for (int32_t row = first + warp_in_block(); row < end; row += kRowThreads / kWarpSize) {
       sum += __ldg(element<float>(partials, row, col));
     }
   }

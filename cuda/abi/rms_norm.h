@@ -4,11 +4,9 @@
 #include "shared.h"
 
 enum RmsNormGeometry {
-  // A block has a warp for each tile of a row, up to this many threads.
-  kRmsNormTileCols = 512,
-  kRmsNormThreads = 512,
-  // The rows that one block of the backward kernel takes in turn.
-  kRmsNormChunkRows = 16,
+  // The backward kernel keeps more operands in registers, so it has narrower tiles and more warps.
+  kRmsNormBwdTileCols = 512,
+  kRmsNormBwdThreads = 512,
 };
 
 // What both directions read.
@@ -33,4 +31,7 @@ struct RmsNormBwdParams {
   // Each chunk's share of the weight's gradient, and their sum. Null for none.
   struct MatrixArg partials;
   float* dweight;
+  // A chunk is the rows that one block takes in turn.
+  int32_t chunk_rows;
+  int32_t chunks;
 };

@@ -18,11 +18,13 @@
 //!   long take the fast kernels; other views give the same bits more slowly.
 //! - Arithmetic is IEEE f32, rounded to nearest even, with subnormals. Results repeat bit for bit,
 //!   and are the same on both devices, NaN payloads aside, but for those of [`swiglu`] and
-//!   [`swiglu_bwd`], [`rms_norm`] and [`rms_norm_bwd`], the sums of [`zip_bwd`], and the GEMMs.
+//!   [`swiglu_bwd`], [`rms_norm`] and [`rms_norm_bwd`], the sums of [`zip_bwd`] and
+//!   [`bias_row_weights_grad`], and the GEMMs.
 
 mod activation;
 mod adamw;
 mod balance;
+mod bias;
 mod dispatch;
 mod elementwise;
 pub(crate) mod gemm;
@@ -45,6 +47,7 @@ mod terms;
 pub use activation::*;
 pub use adamw::*;
 pub use balance::*;
+pub use bias::*;
 pub use dispatch::*;
 pub use gemm::*;
 pub use loss::*;

@@ -31,6 +31,13 @@ fn generate(header: &Path, name: &str) -> Result<String> {
             .derive_debug(false)
             .raw_line("pub use crate::device::cuda::abi::*;"),
     };
+    // A family may also build on the header of another.
+    let text = fs::read_to_string(header)?;
+    let included =
+        text.lines().filter_map(|line| line.strip_prefix("#include \"")?.strip_suffix(".h\""));
+    let builder = included.filter(|&other| other != SHARED).fold(builder, |builder, family| {
+        builder.raw_line(format!("use crate::ops::{family}::abi::*;"))
+    });
     Ok(builder.generate()?.to_string())
 }
 

@@ -138,6 +138,15 @@ impl<'a> Stage<'a> {
         self.notes.least_bytes = bytes;
     }
 
+    /// Leaves so many floats in the scratch pool, as an earlier call of the op would have. The count
+    /// of its traffic then demands that it allocates no more.
+    pub fn warm_scratch(&self, shape: [usize; 2]) -> Outcome {
+        if let Some(Purpose::Traffic) = self.purpose() {
+            Matrix::<f32>::scratch(self.ctx, shape).map(drop)?;
+        }
+        Ok(())
+    }
+
     /// Calls the op that is under test.
     pub fn call(&mut self, mut op: impl FnMut(&Context) -> fused_moe::Result<()>) -> Outcome {
         let ctx = self.ctx;

@@ -5,7 +5,7 @@ use fused_moe::DType::{F32, I32};
 use fused_moe::ops::Score;
 
 use crate::common::ops::Reference;
-use crate::common::routing::{Aux, Limit, Loss, Router, RoutingOps, Tokens};
+use crate::common::routing::{Aux, Divisor, Limit, Loss, Router, RoutingOps, Tokens};
 use crate::common::{Array, Outcome, Suite, Tensors, tolerance};
 use crate::complete;
 
@@ -44,6 +44,7 @@ fn router_of(file: &Tensors, biased: bool) -> Outcome<Router> {
         bias: if biased { Some(file.get("bias")?.floats().concat()) } else { None },
         groups: Some([count?, kept?, rated_by?]),
         normalize: file.parameter::<u8>("normalize")? == 1,
+        divisor: Divisor::Usual,
         scale: file.parameter("scale")?,
     })
 }

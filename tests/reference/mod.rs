@@ -5,6 +5,7 @@
 #![allow(clippy::needless_range_loop, reason = "the loops are to read like the formulas")]
 
 pub mod balance;
+pub mod bias;
 pub mod dispatch;
 pub mod formats;
 pub mod gemm;
@@ -15,6 +16,7 @@ pub mod optim;
 pub mod placement;
 pub mod plan;
 pub mod quantize;
+pub mod rms_norm;
 pub mod router;
 pub mod subbatch;
 pub mod swiglu;

@@ -10,7 +10,16 @@ pub struct Router {
     /// How many groups there are, how many are kept, and how many keys rate one.
     pub groups: Option<[usize; 3]>,
     pub normalize: bool,
+    pub divisor: Divisor,
     pub scale: f32,
+}
+
+/// What normalizing makes of the sum of the chosen scores.
+#[derive(Clone, Copy, Debug)]
+pub enum Divisor {
+    Usual,
+    Plus(f32),
+    AtLeast(f32),
 }
 
 pub fn widen(values: &[f32]) -> Vec<f64> {
@@ -56,7 +65,15 @@ pub fn best_first(mut indices: Vec<usize>, keys: &[f64]) -> Vec<usize> {
 impl Router {
     /// A normalised softmax.
     pub fn plain(topk: usize) -> Self {
-        Self { score: Score::Softmax, topk, bias: None, groups: None, normalize: true, scale: 1.0 }
+        Self {
+            score: Score::Softmax,
+            topk,
+            bias: None,
+            groups: None,
+            normalize: true,
+            divisor: Divisor::Usual,
+            scale: 1.0,
+        }
     }
 
     /// The experts, best first, and whether f32 must agree: whether every two keys that were
@@ -92,7 +109,14 @@ impl Router {
         let p = scores(self.score, logits);
         let chosen: Vec<f64> =
             ids.iter().map(|&e| if e < 0 { 0.0 } else { p[e as usize] }).collect();
-        let divisor = if self.normalize { chosen.iter().sum::<f64>() + 1e-20 } else { 1.0 };
+        let sum: f64 = chosen.iter().sum();
+        let divisor = match self.divisor {
+            _ if !self.normalize => 1.0,
+            Divisor::Usual => sum + 1e-20,
+            Divisor::Plus(epsilon) => sum + f64::from(epsilon),
+            Divisor::AtLeast(min) if sum < f64::from(min) => min.into(),
+            Divisor::AtLeast(_) => sum,
+        };
         (chosen, divisor)
     }
 
@@ -105,9 +129,11 @@ impl Router {
         let (chosen, divisor) = self.chosen(logits, ids);
         let slots = || (0..ids.len()).filter(|&k| ids[k] >= 0);
         let mean: f64 = slots().map(|k| dweights[k] * chosen[k] / divisor).sum();
+        let is_constant = !self.normalize
+            || matches!(self.divisor, Divisor::AtLeast(_)) && divisor > chosen.iter().sum();
         let mut dp = vec![0.0; logits.len()];
         for k in slots() {
-            let dweight = if self.normalize { dweights[k] - mean } else { dweights[k] };
+            let dweight = if is_constant { dweights[k] } else { dweights[k] - mean };
             dp[ids[k] as usize] = f64::from(self.scale) * dweight / divisor;
         }
         scores_bwd(self.score, logits, &dp)

@@ -12,6 +12,7 @@ use table::{cases, random};
 mod arguments;
 mod balance;
 mod bench_table;
+mod bias;
 mod chain;
 mod comm;
 mod coverage;
@@ -29,6 +30,8 @@ mod optim;
 mod placement;
 mod plan;
 mod reference_checks;
+mod replay;
+mod rms_norm;
 mod router;
 mod sass;
 mod shard;
@@ -51,6 +54,7 @@ fn main() -> std::process::ExitCode {
         arguments::register,
         balance::register,
         bench_table::register,
+        bias::register,
         chain::register,
         comm::register,
         coverage::register,
@@ -68,6 +72,8 @@ fn main() -> std::process::ExitCode {
         optim::register,
         placement::register,
         plan::register,
+        replay::register,
+        rms_norm::register,
         router::register,
         sass::register,
         shard::register,

@@ -23,8 +23,9 @@ fn for_each_wide_kernel(check: impl Fn(&str, &[Instruction]) -> Outcome) -> Outc
 fn wide_kernels_move_128_bits_at_once() -> Outcome {
     for_each_wide_kernel(|name, code| {
         let has_scales = ["e4m3", "e5m2", "fp8"].iter().any(|format| name.contains(format));
-        // A norm's only output is a few atomics.
-        for access in if name.starts_with("norm_add") { &["LDG"][..] } else { &["LDG", "STG"] } {
+        // Their only output is a few sums.
+        let only_sums = ["norm_add", "bias_row_weights_grad"].iter().any(|op| name.starts_with(op));
+        for access in if only_sums { &["LDG"][..] } else { &["LDG", "STG"] } {
             let found = |width| {
                 let all = code.iter().filter(|i| i.has(access) && i.has(width) && !i.has("SYS"));
                 all.count() > if has_scales && width == "U8" { 2 } else { 0 }
@@ -48,6 +49,10 @@ fn wide_loads_all_issue_before_the_first_is_used() -> Outcome {
             [4, 4] if name.starts_with("quantize_squares_e") => true,
             // A square's gate and up don't fit in registers together with its values.
             [first, ..] if name.starts_with("swiglu_squares") => first >= 4,
+            // It loads a row for its sums, and the other operands for its outputs.
+            [first, ..] if name.starts_with("rms_norm") => first >= 4,
+            // Of eight rows, ptxas puts off two until it has registers to reuse.
+            [first, _] if name.starts_with("bias_grad") => first >= 12,
             _ => rounds.len() == 1,
         };
         ensure!(is_fine, "the loads issue in rounds of {rounds:?}");

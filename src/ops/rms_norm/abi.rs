@@ -2,9 +2,8 @@
 #![allow(non_upper_case_globals, dead_code, unused_imports)]
 pub use crate::device::cuda::abi::*;
 
-pub const kRmsNormTileCols: RmsNormGeometry = 512;
-pub const kRmsNormThreads: RmsNormGeometry = 512;
-pub const kRmsNormChunkRows: RmsNormGeometry = 16;
+pub const kRmsNormBwdTileCols: RmsNormGeometry = 512;
+pub const kRmsNormBwdThreads: RmsNormGeometry = 512;
 pub type RmsNormGeometry = ::std::os::raw::c_uint;
 #[repr(C)]
 pub struct RmsNormInput {
@@ -27,4 +26,6 @@ pub struct RmsNormBwdParams {
     pub dx: MatrixArg,
     pub partials: MatrixArg,
     pub dweight: *mut f32,
+    pub chunk_rows: i32,
+    pub chunks: i32,
 }

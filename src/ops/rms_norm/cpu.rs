@@ -42,10 +42,11 @@ fn normalize<S: Simd, X: Format>(
         squares.add(simd, number, lanewise!(x => x * x));
     }
     let r = options.inverse_rms(squares.total(LaneOrder::best_for::<f32>(simd)), x.len());
+    let factor = r * options.scale;
     for (x, weight) in x.chunks(len).zip(weight.chunks(len)) {
         let x = Pack::load(simd, x);
         let weight = Pack::load(simd, weight);
-        out.push(lanewise!(x, weight => x * r * weight * options.scale));
+        out.push(lanewise!(x, weight => x * factor * weight));
     }
 }
 

@@ -3,6 +3,9 @@ use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::{Dyn, Matrix, Result, View, ViewMut};
 
+/// The backward kernel aims for this many blocks, each of which has a row of partial sums.
+const CHUNKS: usize = 512;
+
 impl Input<'_> {
     fn arg(self) -> abi::RmsNormInput {
         abi::RmsNormInput {
@@ -14,22 +17,16 @@ impl Input<'_> {
             scale: self.options.scale,
         }
     }
-
-    /// Blocks with a warp for each tile of a row, as far as they go.
-    fn grid(self, blocks: usize) -> Result<Grid> {
-        let tiles = self.x.cols().div_ceil(abi::kRmsNormTileCols as usize);
-        let threads = (tiles * abi::kWarpSize as usize).min(abi::kRmsNormThreads as usize);
-        Grid::blocks(blocks, threads as u32)
-    }
 }
 
 pub(super) fn rms_norm(cuda: &Cuda, input: Input<'_>, out: ViewMut<'_, Dyn>) -> Result<()> {
     let matrices = [input.x.region, input.weight.region, out.region];
     let kernel = Kernel::tiled("rms_norm", "rms_norm", [out.dtype(); 2], matrices);
+    let grid = Grid::row_blocks(out.shape(), abi::kWarpTileCols)?;
     let params = abi::RmsNormParams { input: input.arg(), out: out.region.into() };
     // SAFETY: `x` and `out` have one shape and type, with a block for each row, and the weight has
     // their columns.
-    unsafe { cuda.launch(kernel, input.grid(out.rows())?, &params) }
+    unsafe { cuda.launch(kernel, grid, &params) }
 }
 
 pub(super) fn rms_norm_bwd(
@@ -41,7 +38,11 @@ pub(super) fn rms_norm_bwd(
     dweight: Option<ViewMut<'_, f32>>,
 ) -> Result<()> {
     let [rows, cols] = dout.shape();
-    let chunks = rows.div_ceil(abi::kRmsNormChunkRows as usize);
+    let chunk_rows = rows.div_ceil(CHUNKS).clamp(4, 16);
+    let chunks = rows.div_ceil(chunk_rows);
+    let tiles = cols.div_ceil(abi::kRmsNormBwdTileCols as usize);
+    let threads = (tiles * abi::kWarpSize as usize).min(abi::kRmsNormBwdThreads as usize);
+    let grid = Grid::blocks(chunks, threads as u32)?;
     let scratch = || Matrix::<f32>::scratch(op.context(), [chunks, cols]);
     let partials = dweight.is_some().then(scratch).transpose()?;
     let dx = dx.as_ref().map(ViewMut::view);
@@ -55,10 +56,12 @@ pub(super) fn rms_norm_bwd(
         dx: abi::MatrixArg::optional(dx),
         partials: abi::MatrixArg::optional(partials.as_ref().map(Matrix::view)),
         dweight: dweight.as_ref().map_or(std::ptr::null_mut(), ViewMut::as_ptr),
+        chunk_rows: chunk_rows as i32,
+        chunks: chunks as i32,
     };
     // SAFETY: `x`, `dout` and `dx` have one shape and type, the weight and the partials have their
     // columns, and each chunk has a block and a row of partials.
-    unsafe { cuda.launch(kernel, input.grid(chunks)?, &params) }?;
+    unsafe { cuda.launch(kernel, grid, &params) }?;
     if dweight.is_none() {
         return Ok(());
     }

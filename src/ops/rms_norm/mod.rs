@@ -23,7 +23,7 @@ impl RmsNormOptions {
         Self { epsilon, scale: 1.0 }
     }
 
-    /// Multiplies the result by a finite `factor`, last of all. Gemma 4's router has 1 / √H.
+    /// Multiplies the result by a finite `factor`. Gemma 4's router has 1 / √H.
     pub fn scale(self, factor: f32) -> Self {
         Self { scale: factor, ..self }
     }
@@ -71,7 +71,7 @@ fn expect_vector(op: Op<'_>, argument: &str, vector: View<'_, f32>, len: usize) 
 ///
 /// ```text
 /// r[t]      = 1 / √(Σ_h x[t, h]² / H + ε)
-/// out[t, h] = x[t, h] · r[t] · weight[h] · scale
+/// out[t, h] = x[t, h] · (r[t] · scale) · weight[h]
 /// ```
 ///
 /// It is computed in f32 from left to right, and rounded to its type once. The order of the sum
@@ -125,7 +125,8 @@ fn forward(op: Op<'_>, input: Input<'_>, out: ViewMut<'_, Dyn>) -> Result<()> {
 ///
 /// A row whose `dout` is all zeros adds nothing, whatever its `x`, so padding may hold NaN. `dx` is
 /// computed in f32 and rounded once. `dweight` is summed in chunks of rows, in an order that depends
-/// only on the device and T. On CUDA the chunks' sums take T · H / 4 bytes of scratch memory.
+/// only on the device and T. On CUDA a chunk has 4 to 16 rows, and its sum takes H floats of
+/// scratch memory.
 #[doc(alias = "rms_norm_backward")]
 pub fn rms_norm_bwd<'a, 'b, 'c, T: Float>(
     ctx: &Context,

@@ -3,7 +3,7 @@
 use fused_moe::DType::{F32, I32, I64, U8};
 use fused_moe::ops::{self, AuxLossOptions, DropOptions, RouterOptions, Scope, ZLossOptions};
 
-use super::{Array, Limit, Loss, Outcome, Router, RoutingOps, Tokens};
+use super::{Array, Divisor, Limit, Loss, Outcome, Router, RoutingOps, Tokens};
 use crate::common::ops::Routing;
 use crate::common::{Placed, Stage, typed};
 
@@ -13,7 +13,7 @@ fn scope(sequence: Option<usize>) -> Scope {
 
 impl Stage<'_> {
     /// Runs `op` on the placed logits and the router's options.
-    fn with_router(
+    pub fn with_router(
         &mut self,
         tokens: &Tokens,
         router: &Router,
@@ -28,7 +28,13 @@ impl Stage<'_> {
         let options = bias.iter().map(Placed::view).fold(options, RouterOptions::bias);
         let options = mask.iter().map(Placed::view).fold(options, RouterOptions::padding);
         let options = router.groups.map_or(options, |[g, kept, n]| options.groups(g, kept, n));
-        let options = if router.normalize { options.normalized() } else { options };
+        assert_eq!(options.score(), router.score);
+        let options = match router.divisor {
+            _ if !router.normalize => options,
+            Divisor::Usual => options.normalized(),
+            Divisor::Plus(epsilon) => options.norm_epsilon(epsilon).normalized(),
+            Divisor::AtLeast(min) => options.norm_min(min),
+        };
         self.call(|_| op(&logits, options))
     }
 

@@ -5,7 +5,7 @@ mod reference;
 
 use super::{Array, Outcome};
 pub use crate::reference::loss::{Aux, Loss};
-pub use crate::reference::router::Router;
+pub use crate::reference::router::{Divisor, Router};
 
 /// Logits, and the mask of those that are padding.
 #[derive(Clone)]

@@ -2,12 +2,15 @@
 
 pub mod adamw;
 pub mod balance;
+pub mod bias;
 pub mod dispatch;
 pub mod gemm;
 pub mod loss;
 pub mod placement;
 pub mod plan;
 pub mod quantize;
+pub mod replay;
+pub mod rms_norm;
 pub mod router;
 pub mod subbatch;
 pub mod swiglu;
@@ -18,13 +21,16 @@ const TOO_MANY_SLOTS: &str = "`ids` has 33 slots per token, more than 32";
 
 pub fn all() -> Vec<Op> {
     let families = [
+        rms_norm::rows(),
         router::rows(),
+        replay::rows(),
         plan::rows(),
         dispatch::rows(),
         subbatch::rows(),
         quantize::rows(),
         swiglu::rows(),
         gemm::rows(),
+        bias::rows(),
         adamw::rows(),
         loss::rows(),
         balance::rows(),

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{TOO_MANY_SLOTS, plan};
 use crate::common::ops::Reference;
-use crate::common::routing::{Router, RoutingOps, Tokens};
+use crate::common::routing::{Divisor, Router, RoutingOps, Tokens};
 use crate::common::{Array, Outcome, Stage, tolerance};
 use crate::reference::router::widen;
 use crate::table::Op;
@@ -36,6 +36,10 @@ pub fn rows() -> Vec<Op> {
 }
 
 pub const SCORES: [Score; 3] = [Score::Softmax, Score::Sigmoid, Score::SqrtSoftplus];
+
+/// The constants are large enough to show, and sums of scores lie on either side of them.
+pub const DIVISORS: [Divisor; 4] =
+    [Divisor::Usual, Divisor::Plus(0.3), Divisor::AtLeast(0.43), Divisor::AtLeast(1.57)];
 
 /// No mask, or one with scattered padding, with long stretches of it, or with nothing else.
 pub fn any_padding(rng: &mut Rng, tokens: usize) -> Option<Array> {
@@ -87,6 +91,7 @@ pub fn any_router(rng: &mut Rng, Case { experts, topk, .. }: Case) -> Router {
         bias: rng.bool().then(|| (0..experts).map(|_| 0.1 * signed(rng) + shift).collect()),
         groups,
         normalize: rng.bool(),
+        divisor: if rng.bool() { Divisor::Usual } else { pick(rng, &DIVISORS) },
         scale: pick(rng, &[1.0, 2.5]),
     }
 }
@@ -105,7 +110,7 @@ fn clear_logits(rng: &mut Rng, router: &Router, experts: usize, token: usize) ->
     draws.find(|logits| router.choose(&widen(logits)).1).context("every draw has a near tie")
 }
 
-fn with_router(
+pub fn with_router(
     stage: &mut Stage<'_>,
     case: Case,
     check: fn(&mut Stage<'_>, Case, &Router) -> Outcome,

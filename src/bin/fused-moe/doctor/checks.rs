@@ -3,9 +3,9 @@
 use fused_moe::comm::ThreadComm;
 use fused_moe::layer::{LayerConfig, MoeLayer, SwigluExperts};
 use fused_moe::ops::{
-    self, AdamwOptions, AdamwState, AuxLossOptions, DgradOptions, DistinctIndices, DropOptions,
-    GemmOptions, GradientNorm, ProbsMove, RouterOptions, Scope, Score, SwigluGrads, SwigluOptions,
-    WgradOptions, ZLossOptions, ZipGrads, ZipOptions,
+    self, AdamwOptions, AdamwState, AuxLossOptions, BiasOptions, DgradOptions, DistinctIndices,
+    DropOptions, GemmOptions, GradientNorm, ProbsMove, RmsNormOptions, RouterOptions, Scope, Score,
+    SwigluGrads, SwigluOptions, WgradOptions, ZLossOptions, ZipGrads, ZipOptions,
 };
 use fused_moe::shard::ExpertMap;
 use fused_moe::{Block, Float, Matrix, Recipe, Result, Scheme, bf16};
@@ -42,6 +42,51 @@ pub const CHECKS: &[Check] = &[
     }),
     exact("router_bwd", |i| {
         i.output(DENSE, |out| ops::router_bwd(i.ctx, &i.logits, &i.ids, &i.weights, out, router()))
+    }),
+    exact("router_replay", |i| {
+        let mut ids = i.zeros(SLOTS)?;
+        let mut weights = i.zeros(SLOTS)?;
+        ops::router_replay(i.ctx, &i.logits, &i.ids, &mut ids, &mut weights, router())?;
+        Ok([i.read(&ids)?, i.read(&weights)?].concat())
+    }),
+    exact("router_by_token", |i| {
+        let token_ids = Vec::from_iter((0..TOKENS as i64).map(|t| t * t % 37));
+        let token_ids = Matrix::from_slice(i.ctx, &token_ids, [TOKENS, 1])?;
+        let mut ids = i.zeros(SLOTS)?;
+        let mut weights = i.zeros(SLOTS)?;
+        ops::router_by_token(
+            i.ctx,
+            &i.logits,
+            &i.ids,
+            &token_ids,
+            &mut ids,
+            &mut weights,
+            router(),
+        )?;
+        Ok([i.read(&ids)?, i.read(&weights)?].concat())
+    }),
+    near("rms_norm", 2e-5, |i| {
+        let x = i.draw(1, WIDE, f32::from)?;
+        let weight = i.draw(4, [HIDDEN, 1], f32::from)?;
+        i.output(WIDE, |out| ops::rms_norm(i.ctx, &x, &weight, out, RmsNormOptions::new(1e-6)))
+    }),
+    near("rms_norm_bwd", 2e-5, |i| {
+        let x = i.draw(1, WIDE, f32::from)?;
+        let weight = i.draw(4, [HIDDEN, 1], f32::from)?;
+        let dout = i.draw(5, WIDE, f32::from)?;
+        let mut dx = i.zeros(WIDE)?;
+        let mut dweight = i.zeros([HIDDEN, 1])?;
+        let options = RmsNormOptions::new(1e-6);
+        ops::rms_norm_bwd(
+            i.ctx,
+            &x,
+            &weight,
+            &dout,
+            Some(dx.view_mut()),
+            Some(dweight.view_mut()),
+            options,
+        )?;
+        Ok([i.read(&dx)?, i.read(&dweight)?].concat())
     }),
     exact("count_experts", |i| {
         i.output([5, EXPERTS], |out| ops::count_experts(i.ctx, &i.ids, out, Scope::Sequence(8)))
@@ -209,6 +254,21 @@ pub const CHECKS: &[Check] = &[
         let dout = i.draw(4, [rows, INNER], bf16::from_f32)?;
         let options = WgradOptions::default().gather_x();
         i.output(WEIGHTS, |out| ops::grouped_gemm_wgrad(i.ctx, &dout, &i.x, &plan, out, options))
+    }),
+    exact("bias_grad", |i| {
+        let (plan, rows) = i.plan()?;
+        let weights = i.draw(4, [rows, 1], |value| value * 1.7)?;
+        let options = BiasOptions::default().gather().row_weights(&weights);
+        i.output([EXPERTS, HIDDEN], |dbias| ops::bias_grad(i.ctx, &i.x, &plan, dbias, options))
+    }),
+    // The devices sum in different orders, but these sums are exact.
+    exact("bias_row_weights_grad", |i| {
+        let (plan, rows) = i.plan()?;
+        let bias = i.draw(4, [EXPERTS, HIDDEN], f32::from)?;
+        let options = BiasOptions::default().gather();
+        i.output([rows, 1], |out| {
+            ops::bias_row_weights_grad(i.ctx, &i.x, &bias, &plan, out, options)
+        })
     }),
     near("layer forward, f32", 2e-5, |i| layer(i, f32::from)),
     near("layer forward, bf16", 2e-2, |i| layer(i, bf16::from_f32)),
