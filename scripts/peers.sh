@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Sourced after env.sh. Downloads the Granite model (2.7 GB), PyTorch with transformers, Paddle and
-# CUTLASS's headers under target/, and sets the variables that name them. One that is set already is
+# Sourced after env.sh. Downloads the Granite model (2.7 GB), PyTorch with transformers and PEFT, Paddle
+# and CUTLASS's headers under target/, and sets the variables that name them. One that is set already is
 # left alone. With any of `model`, `torch`, `paddle` and `cutlass` as arguments, it fetches only those.
 
 # environment NAME PACKAGE...: prints the path of a Python that has these packages.
@@ -22,7 +22,7 @@ if [[ $peers == *" model "* && -z ${FUSED_MOE_MODEL-} ]]; then
   hf download ibm-granite/granite-3.1-1b-a400m-instruct --local-dir "$FUSED_MOE_MODEL"
 fi
 if [[ $peers == *" torch "* && -z ${FUSED_MOE_TORCH_PYTHON-} ]]; then
-  FUSED_MOE_TORCH_PYTHON=$(environment torch torch==2.16.0 transformers==5.27.1 accelerate)
+  FUSED_MOE_TORCH_PYTHON=$(environment torch torch==2.16.0 transformers==5.27.1 peft==0.22.0 accelerate)
 fi
 if [[ $peers == *" paddle "* && -z ${FUSED_MOE_PADDLE_PYTHON-} ]]; then
   FUSED_MOE_PADDLE_PYTHON=$(environment paddle paddlepaddle==3.3.1 ml_dtypes safetensors setuptools)

@@ -179,7 +179,11 @@ impl BlockSpec {
             aux_loss_coefficient: 0.0,
             tensors: vec![
                 tensor(Role::Router, "gate.weight", &[experts, hidden]),
-                tensor(Role::GateUp, "experts.gate_up_proj", &[experts, inner.saturating_mul(2), hidden]),
+                tensor(
+                    Role::GateUp,
+                    "experts.gate_up_proj",
+                    &[experts, inner.saturating_mul(2), hidden],
+                ),
                 tensor(Role::Down, "experts.down_proj", &[experts, hidden, inner]),
             ],
         }

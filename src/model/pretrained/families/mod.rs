@@ -1,10 +1,15 @@
 //! The families, a row each, with the aliases and defaults of transformers 5.27.
 
+mod deepseek;
+mod qwen;
+
 use super::family::Experts::{Apart, Stacks};
 use super::family::Order::{Alternating, Row, Same, Transposed};
 use super::family::{Family, Groups, Mlp, Shared, Width, always, required, setting};
 use crate::model::Role::*;
 use crate::ops::Score;
+use deepseek::{DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V4, GLM4, NEMOTRON};
+use qwen::{QWEN2, QWEN3_5, QWEN3_NEXT, QWEN3_VL};
 
 pub(super) const PROJECTIONS: Mlp = Mlp { first: &["gate_proj", "up_proj"], down: "down_proj" };
 const NUMBERED: Mlp = Mlp { first: &["w1", "w3"], down: "w2" };
@@ -33,16 +38,6 @@ const SHARED: Shared = Shared {
     width: Width::Experts(always(1)),
     biases: always(false),
 };
-
-const fn qwen_shared(width: usize) -> Option<Shared> {
-    let width = Width::Given(setting(&["shared_expert_intermediate_size"], width));
-    Some(Shared { module: "shared_expert.", width, ..SHARED })
-}
-
-const fn top_two_groups(count: usize, kept: usize) -> Option<Groups> {
-    let count = setting(&["n_group"], count);
-    Some(Groups { count, kept: setting(&["topk_group"], kept), rated_by: 2, method: None })
-}
 
 /// The other rows say how they differ from this one.
 const QWEN3: Family = Family {
@@ -79,125 +74,6 @@ const QWEN3: Family = Family {
     weights_on_input: false,
     rms_epsilon: always(1e-6),
     is_enabled: always(true),
-};
-
-const QWEN2: Family = Family {
-    name: "qwen2_moe",
-    names: &[(Router, "gate.weight", Same), (SharedGate, "shared_expert_gate.weight", Same)],
-    shared: qwen_shared(5632),
-    experts: setting(EXPERTS, 60),
-    inner: setting(MOE_INNER, 1408),
-    topk: setting(TOPK, 4),
-    ..QWEN3
-};
-
-const QWEN3_NEXT: Family = Family {
-    name: "qwen3_next",
-    shared: qwen_shared(512),
-    experts: setting(EXPERTS, 512),
-    inner: setting(MOE_INNER, 512),
-    topk: setting(TOPK, 10),
-    normalizes: setting(NORM, true),
-    ..QWEN2
-};
-
-const QWEN3_5: Family = Family {
-    name: "qwen3_5_moe",
-    multimodal: LANGUAGE_MODEL,
-    published: &[Stacks(STACKS, Same), Apart(PROJECTIONS)],
-    experts: setting(EXPERTS, 256),
-    topk: setting(TOPK, 8),
-    normalizes: always(true),
-    ..QWEN3_NEXT
-};
-
-const QWEN3_VL: Family = Family {
-    name: "qwen3_vl_moe",
-    multimodal: LANGUAGE_MODEL,
-    published: &[Stacks(STACKS, Same), Stacks(STACKS, Transposed)],
-    experts: setting(EITHER_EXPERTS, 60),
-    inner: setting(MOE_INNER, 1408),
-    topk: setting(TOPK, 4),
-    normalizes: always(true),
-    ..QWEN3
-};
-
-const DEEPSEEK_V2: Family = Family {
-    name: "deepseek_v2",
-    shared: Some(Shared {
-        width: Width::Experts(setting(&["n_shared_experts"], 2)),
-        biases: setting(&["mlp_bias"], false),
-        ..SHARED
-    }),
-    hidden: setting(HIDDEN, 4096),
-    experts: setting(&["n_routed_experts", "num_experts"], 64),
-    inner: setting(MOE_INNER, 1407),
-    topk: required(TOPK),
-    topk_methods: &["greedy", "group_limited_greedy"],
-    groups: Some(Groups {
-        count: required(&["n_group"]),
-        kept: required(&["topk_group"]),
-        rated_by: 1,
-        method: Some("group_limited_greedy"),
-    }),
-    normalizes: always(false),
-    scale: setting(SCALE, 1.0),
-    aux_loss: always(0.0),
-    ..QWEN3
-};
-
-const DEEPSEEK_V3: Family = Family {
-    name: "deepseek_v3",
-    names: &[(Router, "gate.weight", Same), (SelectionBias, "gate.e_score_correction_bias", Same)],
-    shared: Some(Shared { width: Width::Experts(setting(&["n_shared_experts"], 1)), ..SHARED }),
-    hidden: setting(HIDDEN, 7168),
-    experts: setting(ROUTED_EXPERTS, 256),
-    inner: setting(MOE_INNER, 2048),
-    scores: SIGMOID,
-    topk_methods: &["noaux_tc"],
-    groups: top_two_groups(8, 4),
-    normalizes: setting(NORM, true),
-    scale: setting(SCALE, 2.5),
-    aux_loss: always(0.0),
-    ..QWEN3
-};
-
-const DEEPSEEK_V4: Family = Family {
-    name: "deepseek_v4",
-    paths: &["ffn.", "mlp."],
-    names: &[
-        (Router, "gate.weight", Same),
-        (SelectionBias, "gate.bias", Same),
-        (SelectionBias, "gate.e_score_correction_bias", Same),
-        (TokenExperts, "gate.tid2eid", Same),
-    ],
-    published: &[Apart(NUMBERED)],
-    shared: Some(Shared {
-        names: &[NUMBERED, PROJECTIONS],
-        biases: setting(&["mlp_bias"], false),
-        ..SHARED
-    }),
-    hidden: setting(HIDDEN, 4096),
-    inner: setting(&["moe_intermediate_size", "intermediate_size"], 2048),
-    topk: setting(TOPK, 6),
-    scores: &[("sqrtsoftplus", Score::SqrtSoftplus), ("sigmoid", Score::Sigmoid)],
-    groups: None,
-    hash_layers: Some(setting(&["num_hash_layers"], 3)),
-    normalizes: always(true),
-    scale: setting(SCALE, 1.5),
-    aux_loss: setting(AUX_LOSS, 0.001),
-    clamp: Some(setting(LIMIT, 10.0)),
-    ..DEEPSEEK_V3
-};
-
-const GLM4: Family = Family {
-    name: "glm4_moe",
-    hidden: setting(HIDDEN, 4096),
-    experts: setting(ROUTED_EXPERTS, 128),
-    inner: setting(MOE_INNER, 1408),
-    groups: top_two_groups(1, 1),
-    scale: setting(SCALE, 1.0),
-    ..DEEPSEEK_V3
 };
 
 const MIXTRAL: Family = Family {
@@ -309,32 +185,6 @@ const ERNIE: Family = Family {
     normalizes: always(true),
     norm_min: Some(setting(&["moe_norm_min"], 1e-12)),
     ..QWEN3
-};
-
-const NEMOTRON: Family = Family {
-    name: "nemotron_h",
-    paths: &["mixer."],
-    names: &[
-        (Router, "gate.weight", Same),
-        (SelectionBias, "gate.e_score_correction_bias", Same),
-        (LatentIn, "fc1_latent_proj.weight", Same),
-        (LatentOut, "fc2_latent_proj.weight", Same),
-    ],
-    published: &[Apart(UNGATED)],
-    parameters: ["experts.up_proj", "experts.down_proj"],
-    shared: Some(Shared {
-        names: &[UNGATED],
-        width: Width::Given(setting(&["moe_shared_expert_intermediate_size"], 7688)),
-        biases: setting(&["mlp_bias"], false),
-        ..SHARED
-    }),
-    experts: setting(ROUTED_EXPERTS, 8),
-    inner: setting(MOE_INNER, 7688),
-    topk: setting(TOPK, 2),
-    latent: setting(&["moe_latent_size"], 0),
-    activation: setting(&["mlp_hidden_act"], "relu2"),
-    is_gated: false,
-    ..GLM4
 };
 
 const GEMMA4: Family = Family {
