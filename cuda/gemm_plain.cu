@@ -1,15 +1,15 @@
 // The grouped GEMMs for f32, and for sizes and addresses that tensor cores don't take. Operands of
 // any type are widened to f32 in shared memory, and each sum is a chain of fused multiply-adds in
 // the order of k. A quad holds two rows of a tile. Bound by those multiply-adds.
-#include "gemm/epilogue.cuh"
-#include "gemm/operands.cuh"
+#include "gemm/finish.cuh"
+#include "gemm/packed.cuh"
 
 constexpr int kTileK = 16;
 constexpr int kTileSpans = kTileCols / kSpanCols;
 
 // A step of kWidth rows of a, or columns of b. The padding keeps 8 values along k of 4 of them in
 // 32 banks.
-template <int kWidth>
+template <int kWidth, bool kMayBePacked>
 struct alignas(16) SharedTile {
   float values[kTileK][kWidth + 4];
 
@@ -28,7 +28,10 @@ struct alignas(16) SharedTile {
       const int32_t row = window.source_row(x, is_mn_major ? k : place);
       const int32_t col = window.col + (is_mn_major ? place : k);
       float value = 0.0f;
-      if (row >= 0 && col < x.cols) {
+      const bool exists = row >= 0 && col < x.cols;
+      if (exists && kMayBePacked && x.packed.group) {
+        value = load_packed_value(x, row, col);
+      } else if (exists) {
         value = load_value(x.matrix, x.type, row, col);
         const int32_t member = member_of(x, tile);
         if (x.type == kE4m3)
@@ -40,13 +43,14 @@ struct alignas(16) SharedTile {
 };
 static_assert(kTileThreads == 8 * kSpanCols && kTileK == 16, "`fill` takes a span in two turns");
 
+using TileOfA = SharedTile<kTileRows, false>;
+using TileOfB = SharedTile<kTileCols, true>;
 using RowAcc = SegmentAcc<kSegmentSpans>[2];
 
 DEVICE int own_row() { return warp_in_block() * 16 + lane_index() / kQuad; }
 
 // `cols` are the columns that count in each half.
-DEVICE void add_step(const SharedTile<kTileRows>& a, const SharedTile<kTileCols>& b,
-                     const int (&cols)[2], RowAcc (&acc)[2]) {
+DEVICE void add_step(const TileOfA& a, const TileOfB& b, const int (&cols)[2], RowAcc (&acc)[2]) {
   float a_values[kTileK][2];
 #pragma unroll
   for (int i = 0; i < 2 * kTileK; ++i)
@@ -70,13 +74,6 @@ DEVICE void add_step(const SharedTile<kTileRows>& a, const SharedTile<kTileCols>
   }
 }
 
-DEVICE void copy_acc(const SegmentAcc<kSegmentSpans>& from, SegmentAcc<kSegmentSpans>& to) {
-#pragma unroll
-  for (int i = 0; i < kHalfCols / kQuad; ++i) {
-    to[i / kVecCols][i % kVecCols] = from[i / kVecCols][i % kVecCols];
-  }
-}
-
 // Each segment in turn moves to the front, so that the epilogues are compiled once.
 DEVICE void finish(const GemmParams& p, EpilogueKind epilogue, const GemmTile& tile,
                    RowAcc (&acc)[2]) {
@@ -84,19 +81,18 @@ DEVICE void finish(const GemmParams& p, EpilogueKind epilogue, const GemmTile& t
   for (int lower = 0; lower < 16 && tile.m + warp_in_block() * 16 + lower < tile.m_end;
        lower += 8) {
     const int row = own_row() + lower;
-    if (epilogue == kActivation) {
-      SegmentEpilogue<false>(p, epilogue, tile, row, 0).activation<true>(acc[0][0], acc[0][1]);
-    } else {
+    const int cols = pairs_halves(p, epilogue) ? kHalfCols : kTileCols;
 #pragma unroll 1
-      for (int col = 0; col < kTileCols && tile.n + col < p.n; col += kHalfCols) {
-        const SegmentEpilogue<false> segment(p, epilogue, tile, row, col);
-        if (epilogue == kActivationGrad) {
-          segment.activation_grad(acc[0][0]);
-        } else {
-          segment.linear(acc[0][0]);
-        }
-        copy_acc(acc[0][1], acc[0][0]);
+    for (int col = 0; col < cols && tile.n + col < p.n; col += kHalfCols) {
+      const SegmentEpilogue<false> segment(p, epilogue, tile, row, col);
+      if (epilogue == kActivation) {
+        segment.activation<true>(acc[0][0], acc[0][1]);
+      } else if (epilogue == kActivationGrad) {
+        segment.activation_grad(acc[0][0]);
+      } else {
+        segment.linear(acc[0][0]);
       }
+      copy_acc(acc[0][1], acc[0][0]);
     }
     copy_acc(acc[1][0], acc[0][0]);
     copy_acc(acc[1][1], acc[0][1]);
@@ -104,8 +100,8 @@ DEVICE void finish(const GemmParams& p, EpilogueKind epilogue, const GemmTile& t
 }
 
 KERNEL(gemm_plain, kTileThreads, GemmParams) {
-  __shared__ SharedTile<kTileRows> a;
-  __shared__ SharedTile<kTileCols> b;
+  __shared__ TileOfA a;
+  __shared__ TileOfB b;
   const EpilogueKind epilogue = static_cast<EpilogueKind>(p.epilogue.kind);
   GemmTile tile;
   for (TileScheduler scheduler; scheduler.next(p, epilogue, static_cast<Major>(p.a.major), tile);) {

@@ -25,7 +25,7 @@ DEVICE void load_activated(const SwigluInputs& x, int64_t row, int64_t col, int 
         __shfl_sync(kAllLanes, own_weight, L::number(vec, lane_index()) / L::kCols);
 #pragma unroll
     for (int i = vec * L::kVecSize; i < (vec + 1) * L::kVecSize; ++i)
-      y[i] = activate(y[i], up[i], weight, x.limit);
+      y[i] = row_swiglu(x.limit, weight).activate(y[i], up[i]);
   }
 }
 

@@ -27,11 +27,11 @@ DEVICE void swiglu_bwd(const SwigluBwdParams& p) {
     float dgate[L::kValues], dup[L::kValues], y[L::kValues];
 #pragma unroll
     for (int i = 0; i < L::kValues; ++i) {
-      const ActivationGrads grads = differentiate(gate[i], up[i], dy[i] * weight, p.limit);
+      const ActivationGrads grads =
+          row_swiglu(p.limit, weight).differentiate(gate[i], up[i], dy[i], true, dweight);
       dgate[i] = grads.dgate;
       dup[i] = grads.dup;
-      y[i] = grads.unweighted * weight;
-      dweight = fmaf(dy[i], grads.unweighted, dweight);
+      y[i] = grads.y;
     }
     store_tile<L>(TileRef<T>(p.dgate, row, tile), dgate);
     store_tile<L>(TileRef<T>(p.dup, row, tile), dup);

@@ -32,12 +32,17 @@ enum GemmGeometry {
   kScaleCols = 32,
   // An f32 is the exact sum of this many bf16.
   kSplitComponents = 3,
+  // Every group of packed weights begins on a multiple of this many columns.
+  kPackedRun = 16,
 };
 
 enum ValueType {
   kF32,
   kBf16,
   kE4m3,
+  // Only of packed weights.
+  kE2m1,
+  kE8m0,
 };
 
 // Which index of an operand runs along the rows in memory.
@@ -69,9 +74,23 @@ struct GroupsArg {
   struct FaultArg fault;
 };
 
+// What makes weights of an operand's codes. Each row has a scale for each `group` columns.
+struct PackedArg {
+  struct MatrixArg scales;
+  // Null for none.
+  const float* row_scales;
+  // 0 if the operand is not packed.
+  uint32_t group;
+  uint32_t code_type;
+  uint32_t scale_type;
+};
+
+// Of packed weights, `matrix` is the codes' bytes, and `cols` and `type` are as if they were
+// widened.
 struct GemmOperand {
   struct MatrixArg matrix;
   struct ScalesArg scales;
+  struct PackedArg packed;
   // If not null, row r is row gather[r] of the matrix, or zeros for -1.
   const int32_t* gather;
   int32_t rows;
@@ -85,18 +104,37 @@ struct GemmOperand {
   uint32_t major;
 };
 
+// f(min(gate, limit)) * (clip(up, limit) + up_offset), where f(g) is g * sigmoid(g * (a + b * g^2))
+// or max(g, 0)^2.
+struct ActivationArg {
+  // Infinity for none.
+  float limit;
+  // If 0, this is SwiGLU with weights on its output, and the other fields say so too.
+  uint32_t is_general;
+  uint32_t is_gated;
+  uint32_t is_relu2;
+  // Whether the row weights multiply the gate and up instead of the output.
+  uint32_t weights_input;
+  float a;
+  float b;
+  float up_offset;
+};
+
 struct EpilogueArg {
   uint32_t kind;
   uint32_t out_type;
   // What an activation's inputs are rounded to, and the type of its other matrices.
   uint32_t activation_type;
+  // Adds `out` to the sums. The activation adds `pre_activation`, and its gradient `activated`.
   uint32_t accumulate;
-  float clamp;
+  // Of a linear epilogue's sums.
+  float scale;
+  struct ActivationArg activation;
   // For the activation's gradient, that of the pre-activation.
   struct QuantizedArg out;
   struct MatrixArg bias;
   struct MatrixArg row_weights;
-  // Gate and up side by side. The activation writes it, and its gradient reads it.
+  // The gate, with any up beside it. The activation writes it, and its gradient reads it.
   struct MatrixArg pre_activation;
   // The gradient also writes the activation's output, and, for each 128 columns, one row of partial
   // sums of the row weights' gradient.
@@ -113,6 +151,11 @@ struct GemmParams {
   int32_t m;
   int32_t n;
   int32_t k;
+  // With an activation, the right half of the tile at column c takes the columns of b from
+  // right_first + c up to right_end: the up of its left half's gates, or without those further
+  // outputs.
+  int32_t right_first;
+  int32_t right_end;
   // The passes along k, one for each pair of components: 1, unless an operand is split.
   int32_t passes;
   // Of the mma.sync kernels: 2 or 3.

@@ -52,43 +52,49 @@ class SegmentEpilogue {
         quad_lane_(fresh_thread_index() % kQuad),
         has_row_(tile.m + row < tile.m_end) {}
 
-  // out = (acc + bias) * row weight, added to out if asked. Tensor-core kernels add only to bf16.
+  // out = (acc * scale + out + bias) * row weight.
   DEVICE void linear(SegmentAcc<kSegmentSpans>& acc) const {
+    if (e_.scale != 1.0f) multiply(acc, e_.scale);
+    add_old(acc, e_.out.codes, e_.out_type, 0);
     add_bias(acc, 0);
-    if (e_.row_weights.data) {
-      const float weight = row_weight();
-#pragma unroll
-      for (int i = 0; i < kHalfCols / kQuad; ++i) acc[i / kVecCols][i % kVecCols] *= weight;
-    }
-    if (e_.out_type == kF32) return store_f32(acc, !kTensorCores && e_.accumulate);
-    if (e_.accumulate) return store_acc(acc, kBf16, true);
-    store_acc(acc, kBf16, false);
+    if (e_.row_weights.data) multiply(acc, row_weight());
+    if (e_.out_type == kF32) return store_f32(acc, false);
+    store_acc(acc, kBf16);
   }
 
   DEVICE void weight_grad(SegmentAcc<kSegmentSpans>& acc) const { store_f32(acc, e_.accumulate); }
 
-  // out = activation(acc + bias) * row weight. Only a whole segment can be quantised.
+  // out = activation(acc + pre-activation + bias), with the row weight. `ups` is left alone unless
+  // the activation is gated. Only a whole segment can be quantised.
   template <bool kMayBeFp8, int kSpans>
   DEVICE void activation(SegmentAcc<kSpans>& gates, SegmentAcc<kSpans>& ups) const {
     static_assert(!kMayBeFp8 || kSpans == kSegmentSpans);
     const bool is_fp8 = kMayBeFp8 && e_.out_type == kE4m3;
     const uint32_t type = activation_type();
     const float weight = row_weight();
+    const bool is_gated = e_.activation.is_gated;
+    add_old(gates, e_.pre_activation, type, 0);
     add_bias(gates, 0);
-    add_bias(ups, n_);
+    if (is_gated) {
+      add_old(ups, e_.pre_activation, type, n_);
+      add_bias(ups, n_);
+    }
     SegmentAcc<kSpans> out = {};
     for_each_span<kSpans>([&](int span, int32_t col, int count) {
       to_vec(gates[span], type);
-      to_vec(ups[span], type);
+      if (is_gated) to_vec(ups[span], type);
       if (e_.pre_activation.data) {
         store_vec<kTensorCores>(e_.pre_activation, type, row_, col, count, gates[span]);
-        store_vec<kTensorCores>(e_.pre_activation, type, row_, n_ + col, count, ups[span]);
+        store_vec<kTensorCores>(e_.pre_activation, type, row_, n_ + col, up_count(count),
+                                ups[span]);
       }
+      with_row_activation(e_.activation, weight, [&](const auto& activation) {
 #pragma unroll
-      for (int i = 0; i < kVecCols; ++i) {
-        const float value = activate(gates[span][i], ups[span][i], weight, e_.clamp);
-        out[span][i] = !kMayBeFp8 || is_live(i, count) ? value : 0.0f;
-      }
+        for (int i = 0; i < kVecCols; ++i) {
+          const float value = activation.activate(gates[span][i], ups[span][i]);
+          out[span][i] = !kMayBeFp8 || is_live(i, count) ? value : 0.0f;
+        }
+      });
       if (!is_fp8) store_vec<kTensorCores>(e_.out.codes, type, row_, col, count, out[span]);
     });
     if constexpr (kMayBeFp8) {
@@ -104,9 +110,11 @@ class SegmentEpilogue {
     LoadedVec<kTensorCores> gates[kSegmentSpans], ups[kSegmentSpans];
     const auto load = [&](int span) {
       load_vec(gates[span], e_.pre_activation, type, span, 0);
-      load_vec(ups[span], e_.pre_activation, type, span, n_);
+      const int32_t col = vec_col(span);
+      ups[span].load(e_.pre_activation, type, row_, n_ + col, up_count(count_from(col)));
     };
     load(0);
+    add_old(acc, e_.activated, type, 0);
     float dweight = 0.0f;
     for_each_span<kSegmentSpans>([&](int span, int32_t col, int count) {
       float gate[kVecCols], up[kVecCols], activated[kVecCols];
@@ -114,17 +122,18 @@ class SegmentEpilogue {
       to_vec(acc[span], type);
       gates[span].decode(type, gate);
       ups[span].decode(type, up);
+      with_row_activation(e_.activation, weight, [&](const auto& activation) {
 #pragma unroll
-      for (int i = 0; i < kVecCols; ++i) {
-        const float dy = acc[span][i];
-        const ActivationGrads grads = differentiate(gate[i], up[i], dy * weight, e_.clamp);
-        gate[i] = grads.dgate;
-        up[i] = grads.dup;
-        activated[i] = grads.unweighted * weight;
-        if (is_live(i, count)) dweight = fmaf(dy, grads.unweighted, dweight);
-      }
+        for (int i = 0; i < kVecCols; ++i) {
+          const ActivationGrads grads =
+              activation.differentiate(gate[i], up[i], acc[span][i], is_live(i, count), dweight);
+          gate[i] = grads.dgate;
+          up[i] = grads.dup;
+          activated[i] = grads.y;
+        }
+      });
       store_vec<kTensorCores>(e_.out.codes, type, row_, col, count, gate);
-      store_vec<kTensorCores>(e_.out.codes, type, row_, n_ + col, count, up);
+      store_vec<kTensorCores>(e_.out.codes, type, row_, n_ + col, up_count(count), up);
       if (e_.activated.data)
         store_vec<kTensorCores>(e_.activated, type, row_, col, count, activated);
     });
@@ -145,6 +154,9 @@ class SegmentEpilogue {
   // How many of the columns from `col` on exist.
   DEVICE int count_from(int32_t col) const { return has_row_ ? n_ - col : 0; }
 
+  // The same for up, where the gate has `count`.
+  DEVICE int up_count(int count) const { return e_.activation.is_gated ? count : 0; }
+
   DEVICE float row_weight() const {
     return e_.row_weights.data && has_row_ ? __ldg(element<float>(e_.row_weights, row_, 0)) : 1.0f;
   }
@@ -161,6 +173,43 @@ class SegmentEpilogue {
   DEVICE void load_vec(LoadedVec<kTensorCores>& vec, const MatrixArg& matrix, uint32_t type,
                        int span, int32_t skip) const {
     vec.load(matrix, type, row_, skip + vec_col(span), count_from(vec_col(span)));
+  }
+
+  static DEVICE void multiply(SegmentAcc<kSegmentSpans>& acc, float factor) {
+#pragma unroll
+    for (int i = 0; i < kHalfCols / kQuad; ++i) acc[i / kVecCols][i % kVecCols] *= factor;
+  }
+
+  // If the epilogue accumulates, adds what a matrix holds from column `skip` on. A lane loads only
+  // where it stores later.
+  template <int kSpans>
+  DEVICE void add_old(SegmentAcc<kSpans>& acc, const MatrixArg& matrix, uint32_t type,
+                      int32_t skip) const {
+    if (!e_.accumulate) return;
+    if (kTensorCores && type == kF32) {
+      float2 old[kSpans * kQuad] = {};
+      load_pairs(old, pairs_of(matrix, skip), true);
+#pragma unroll
+      for (int i = 0; i < kSpans * kQuad; ++i) {
+        acc[i / kQuad][i % kQuad * 2] += old[i].x;
+        acc[i / kQuad][i % kQuad * 2 + 1] += old[i].y;
+      }
+      return;
+    }
+    if (kTensorCores) type = kBf16;
+    LoadedVec<kTensorCores> old[kSpans];
+#pragma unroll
+    for (int span = 0; kTensorCores && span < kSpans; ++span)
+      load_vec(old[span], matrix, type, span, skip);
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      float values[kVecCols];
+      // Unaligned vectors take twice the registers, so they are loaded one by one.
+      if (!kTensorCores) load_vec(old[span], matrix, type, span, skip);
+      from_vec(old[span], type, values);
+#pragma unroll
+      for (int i = 0; i < kVecCols; ++i) acc[span][i] += values[i];
+    }
   }
 
   template <int kSpans>
@@ -180,55 +229,55 @@ class SegmentEpilogue {
 
   // Turns a lane's accumulators of one span into its vector, rounded to `type`.
   static DEVICE void to_vec(float (&acc)[kVecCols], uint32_t type) {
+    if (type != kBf16) return;
     uint32_t words[kQuad];
-    if (type == kBf16) {
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) words[i] = bf16::encode(acc + 2 * i);
-      if (kTensorCores) transpose_in_quad(words);
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) bf16::decode(words[i], acc + 2 * i);
-    } else if (kTensorCores) {
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-#pragma unroll
-        for (int i = 0; i < kQuad; ++i) words[i] = f32::encode(acc + 2 * i + odd);
-        transpose_in_quad(words);
-#pragma unroll
-        for (int i = 0; i < kQuad; ++i) f32::decode(words[i], acc + 2 * i + odd);
-      }
-    }
+    for (int i = 0; i < kQuad; ++i) words[i] = bf16::encode(acc + 2 * i);
+    trade_and_decode(words, acc);
   }
 
-  DEVICE void store_acc(SegmentAcc<kSegmentSpans>& acc, uint32_t type, bool accumulate) const {
-    LoadedVec<kTensorCores> old[kSegmentSpans];
+  // The reverse: the values of a vector as the accumulators lie.
+  static DEVICE void from_vec(const LoadedVec<kTensorCores>& vec, uint32_t type, float* values) {
+    if (!kTensorCores) return vec.decode(type, values);
+    uint32_t words[kQuad] = {vec.word(0), vec.word(1), vec.word(2), vec.word(3)};
+    trade_and_decode(words, values);
+  }
+
+  static DEVICE void trade_and_decode(uint32_t (&words)[kQuad], float* values) {
+    if (kTensorCores) transpose_in_quad(words);
 #pragma unroll
-    for (int span = 0; span < kSegmentSpans; ++span) {
-      if (accumulate) load_vec(old[span], e_.out.codes, type, span, 0);
-    }
+    for (int i = 0; i < kQuad; ++i) bf16::decode(words[i], values + 2 * i);
+  }
+
+  DEVICE void store_acc(SegmentAcc<kSegmentSpans>& acc, uint32_t type) const {
     for_each_span<kSegmentSpans>([&](int span, int32_t col, int count) {
-      to_vec(acc[span], accumulate ? kF32 : type);
-      if (accumulate) {
-        float values[kVecCols];
-        old[span].decode(type, values);
-#pragma unroll
-        for (int i = 0; i < kVecCols; ++i) acc[span][i] += values[i];
-      }
+      to_vec(acc[span], type);
       store_vec<kTensorCores>(e_.out.codes, type, row_, col, count, acc[span]);
     });
   }
 
   // A quad's pairs of f32 fill whole sectors as tensor cores leave them, so they are not traded.
-  DEVICE void store_f32(SegmentAcc<kSegmentSpans>& acc, bool accumulate) const {
-    if (!kTensorCores) return store_acc(acc, kF32, accumulate);
-    constexpr int kPairs = kHalfCols / kVecCols;
-    float2* const first =
-        reinterpret_cast<float2*>(element<float>(e_.out.codes, row_, col_)) + quad_lane_;
-    const int count = count_from(col_);
-    float2 old[kPairs] = {};
+  // The lane has every fourth pair from this one on.
+  DEVICE float2* pairs_of(const MatrixArg& matrix, int32_t skip) const {
+    return reinterpret_cast<float2*>(element<float>(matrix, row_, skip + col_)) + quad_lane_;
+  }
+
+  template <int kPairs>
+  DEVICE void load_pairs(float2 (&pairs)[kPairs], const float2* first, bool loads) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      if (accumulate && i * kVecCols < count) old[i] = first[i * kQuad];
+      if (loads && i * kVecCols < count_from(col_)) pairs[i] = first[i * kQuad];
     }
+  }
+
+  // Only tensor cores' wgrad accumulates here.
+  DEVICE void store_f32(SegmentAcc<kSegmentSpans>& acc, bool accumulate) const {
+    if (!kTensorCores) return store_acc(acc, kF32);
+    constexpr int kPairs = kHalfCols / kVecCols;
+    float2* const first = pairs_of(e_.out.codes, 0);
+    const int count = count_from(col_);
+    float2 old[kPairs] = {};
+    load_pairs(old, first, accumulate);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float* const pair = acc[i / kQuad] + i % kQuad * 2;
@@ -259,63 +308,3 @@ class SegmentEpilogue {
   int quad_lane_;
   bool has_row_;
 };
-
-// Finishes 16 rows of tensor-core accumulators, which are four for each 8 columns. `row` and `col`
-// count within the tile. With an activation, the first half of the accumulators is the gate and the
-// second is up.
-template <class Traits, int kCount>
-DEVICE void finish_fragments(const GemmParams& p, const GemmTile& tile, int row, int col,
-                             const float (&acc)[kCount]) {
-  constexpr int kSpanAccSize = 2 * kVecCols, kSpans = kCount / kSpanAccSize;
-#pragma unroll
-  for (int lower = 0; lower < 2; ++lower) {
-    if (tile.m + row + 8 * lower >= tile.m_end) break;
-    const int own_row = row + 8 * lower + fresh_thread_index() % kWarpSize / kQuad;
-    const auto take = [&](auto& segment, int first_span) {
-#pragma unroll
-      for (int i = 0; i < sizeof segment / sizeof(float); ++i) {
-        segment[i / kVecCols][i % kVecCols] =
-            acc[first_span * kSpanAccSize + i / 2 * 4 + 2 * lower + i % 2];
-      }
-    };
-    if constexpr (Traits::kEpilogue == kActivation) {
-      SegmentAcc<kSpans / 2> gates, ups;
-      take(gates, 0);
-      take(ups, kSpans / 2);
-      SegmentEpilogue<true>(p, kActivation, tile, own_row, col)
-          .template activation<Traits::kFp8>(gates, ups);
-    } else {
-#pragma unroll
-      for (int span = 0; span < kSpans; span += kSegmentSpans) {
-        SegmentAcc<kSegmentSpans> own;
-        take(own, span);
-        const SegmentEpilogue<true> segment(p, Traits::kEpilogue, tile, own_row,
-                                            col + span * kSpanCols);
-        if constexpr (Traits::kEpilogue == kLinear) segment.linear(own);
-        if constexpr (Traits::kEpilogue == kActivationGrad) segment.activation_grad(own);
-        if constexpr (Traits::kEpilogue == kWeightGrad) segment.weight_grad(own);
-      }
-    }
-  }
-}
-
-// Brings what a tile's epilogue will read into L2, so that tensor cores idle for less. A warp calls
-// it, and a lane takes one 128-byte line of a row at a time.
-template <class Traits>
-DEVICE void prefetch_epilogue(const GemmParams& p, const GemmTile& tile) {
-  constexpr int kLines = 8;
-  const EpilogueArg& e = p.epilogue;
-  const int lane = fresh_thread_index() % kWarpSize, line = lane % kLines;
-  const int32_t end = min(tile.m + kTileRows, tile.m_end);
-#pragma unroll 1
-  for (int32_t row = tile.m + lane / kLines; row < end; row += kWarpSize / kLines) {
-    if constexpr (Traits::kEpilogue == kActivationGrad) {
-      const int32_t col = tile.n + line / 2 * 64;
-      if (col < p.n) prefetch_l2(element<uint16_t>(e.pre_activation, row, line % 2 * p.n + col));
-    } else if constexpr (Traits::kEpilogue == kWeightGrad) {
-      const int32_t col = tile.n + line * 32;
-      if (!e.accumulate || col >= p.n) return;
-      prefetch_l2(element<float>(e.out.codes, int64_t{tile.group} * p.m + row, col));
-    }
-  }
-}

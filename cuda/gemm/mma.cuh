@@ -1,10 +1,10 @@
 // The GEMM of sm_80 and later. One block of eight warps stays on each multiprocessor. All warps
 // copy by cp.async into as many stages as the GPU has room for, and all multiply by mma.sync. Bound
-// by the tensor cores, or where FP8 must be widened, by that.
+// by the tensor cores, or where FP8 or packed weights must be widened, by that.
 #pragma once
 
 #include "../ptx/mma.cuh"
-#include "epilogue.cuh"
+#include "finish.cuh"
 #include "stage.cuh"
 
 // Loads 16 rows of a, or 16 columns of b, 32 bytes deep, as mma.sync takes them.
@@ -139,47 +139,66 @@ class WarpMma {
   float acc_[kMmasAlongM][kCols / 2] = {};
 };
 
-template <class Traits>
-DEVICE void gemm_mma(const GemmParams& p) {
+// Sums one tile. With kPacked, a step's weights are loaded before the multiplication of an earlier
+// step, and widened after it.
+template <class Traits, bool kPacked>
+DEVICE void mainloop(const GemmParams& p, const GemmTile& tile, WarpMma<Traits>& warp_mma) {
   extern __shared__ __align__(128) uint8_t memory[];
   StageScales* const scales = reinterpret_cast<StageScales*>(memory + p.stages * kStageBytes);
   const auto boxes = [&](int stage) { return shared_address(memory) + stage * kStageBytes; };
   const auto after = [&](int stage) { return stage + 1 == p.stages ? 0 : stage + 1; };
 
+  const int steps = tile.steps(Traits::kTileK) * p.passes;
+  // Each iteration fills one stage and multiplies the next, which was filled `stages - 1`
+  // iterations ago.
+  int stage = 0;
+#pragma unroll 1
+  for (int step = 1 - p.stages; step < steps; ++step, stage = after(stage)) {
+    const int ahead = step + p.stages - 1;
+    const StepLoader<Traits, kTileThreads> loader(p, tile, min(ahead, steps - 1));
+    if (p.stages == 2) {
+      cp_async_wait<0>();
+    } else {
+      cp_async_wait<1>();
+    }
+    __syncthreads();
+
+    float scale_of_a = 0.0f, scale_of_b = 0.0f;
+    PackedLoader packed;
+    if (ahead < steps) {
+      loader.copy_a(boxes(stage));
+      if constexpr (kPacked) {
+        packed.load(p.b, loader);
+      } else {
+        loader.copy_b(boxes(stage));
+      }
+      if constexpr (Traits::kFp8) {
+        scale_of_a = loader.scale_of_a(0);
+        scale_of_b = loader.scale_of_b(0);
+      }
+    }
+    cp_async_commit();
+
+    if (step >= 0) warp_mma.add_stage(boxes(after(stage)), scales[after(stage)]);
+    if constexpr (Traits::kFp8) {
+      if (threadIdx.x < kTileRows) scales[stage].a[threadIdx.x] = scale_of_a;
+      scales[stage].b[threadIdx.x] = scale_of_b;
+    }
+    if (kPacked && ahead < steps) packed.store(p.b.packed, memory + stage * kStageBytes);
+  }
+}
+
+// Packed weights have a main loop of their own, and share the far larger epilogue.
+template <class Traits>
+DEVICE void gemm_mma(const GemmParams& p) {
+  constexpr bool kMayBePacked = !Traits::kFp8 && Traits::kEpilogue != kWeightGrad;
   GemmTile tile;
   for (TileScheduler scheduler; scheduler.next(p, Traits::kEpilogue, Traits::kMajorA, tile);) {
-    const int steps = tile.steps(Traits::kTileK) * p.passes;
     WarpMma<Traits> warp_mma(p, tile);
-    // Each iteration fills one stage and multiplies the next, which was filled `stages - 1`
-    // iterations ago.
-    int stage = 0;
-#pragma unroll 1
-    for (int step = 1 - p.stages; step < steps; ++step, stage = after(stage)) {
-      const int ahead = step + p.stages - 1;
-      const StepLoader<Traits, kTileThreads> loader(p, tile, min(ahead, steps - 1));
-      if (p.stages == 2) {
-        cp_async_wait<0>();
-      } else {
-        cp_async_wait<1>();
-      }
-      __syncthreads();
-
-      float scale_of_a = 0.0f, scale_of_b = 0.0f;
-      if (ahead < steps) {
-        loader.copy_a(boxes(stage));
-        loader.copy_b(boxes(stage));
-        if constexpr (Traits::kFp8) {
-          scale_of_a = loader.scale_of_a(0);
-          scale_of_b = loader.scale_of_b(0);
-        }
-      }
-      cp_async_commit();
-
-      if (step >= 0) warp_mma.add_stage(boxes(after(stage)), scales[after(stage)]);
-      if constexpr (Traits::kFp8) {
-        if (threadIdx.x < kTileRows) scales[stage].a[threadIdx.x] = scale_of_a;
-        scales[stage].b[threadIdx.x] = scale_of_b;
-      }
+    if (kMayBePacked && p.b.packed.group) {
+      mainloop<Traits, kMayBePacked>(p, tile, warp_mma);
+    } else {
+      mainloop<Traits, false>(p, tile, warp_mma);
     }
     warp_mma.finish(p, tile);
   }

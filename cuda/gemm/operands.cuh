@@ -13,8 +13,8 @@ struct Extent {
 DEVICE Extent rows_from(const GemmTile& tile, int row) { return {tile.m + row, tile.m_end}; }
 
 DEVICE Extent cols_from(const GemmParams& p, EpilogueKind epilogue, const GemmTile& tile, int col) {
-  if (epilogue == kActivation && col >= kHalfCols) return {p.n + tile.n + col - kHalfCols, 2 * p.n};
-  return {tile.n + col, p.n};
+  if (epilogue != kActivation || col < kHalfCols) return {tile.n + col, p.n};
+  return {p.right_first + tile.n + col - kHalfCols, p.right_end};
 }
 
 // One step along k. Each pass goes along all of k, the one of the smallest components first: tensor

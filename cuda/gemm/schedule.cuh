@@ -35,6 +35,11 @@ struct GemmTraits {
 constexpr int kHalfCols = kTileCols / 2;
 static_assert(kHalfCols == kQuantBlock && kTileRows == kQuantBlock, "tiles hold whole blocks");
 
+// Whether the two halves of a tile are the gate and up of the same outputs.
+DEVICE bool pairs_halves(const GemmParams& p, EpilogueKind epilogue) {
+  return epilogue == kActivation && p.epilogue.activation.is_gated;
+}
+
 DEVICE uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 
 // threadIdx.x, read anew. Otherwise the compiler works out all that follows from it before the
@@ -139,8 +144,7 @@ class TileScheduler {
  public:
   // Gives the block's next tile, if it has one. The whole warp calls it.
   DEVICE bool next(const GemmParams& p, EpilogueKind epilogue, Major major_a, GemmTile& tile) {
-    // With an activation, the two halves of a tile are the gate and up of the same outputs.
-    const uint32_t tile_cols = epilogue == kActivation ? kHalfCols : kTileCols;
+    const uint32_t tile_cols = pairs_halves(p, epilogue) ? kHalfCols : kTileCols;
     const uint32_t across = ceil_div(p.n, tile_cols);
     const uint32_t number = next_;
     next_ += gridDim.x;

@@ -1,7 +1,7 @@
 // How one step's operands and scales reach a stage in shared memory, for tensor cores.
 #pragma once
 
-#include "operands.cuh"
+#include "packed.cuh"
 
 constexpr int kBoxBytes = kBoxRows * kBoxRowBytes;
 constexpr int kBoxesOfA = kTileRows / kBoxRows;
@@ -158,6 +158,46 @@ class StepLoader {
   uint32_t thread_;
   int32_t rows_of_a_[kLookupsOfA];
   int32_t rows_of_b_[kBoxLookups];
+};
+
+// One thread's share of a step of packed weights, where the whole block loads it: a run in each box
+// of b. They wait in registers, and go to shared memory as cp.async would have left bf16.
+class PackedLoader {
+ public:
+  template <class Loader>
+  DEVICE void load(const GemmOperand& x, const Loader& loader) {
+    const uint32_t thread = fresh_thread_index();
+#pragma unroll
+    for (int box = 0; box < kBoxesOfB; ++box) {
+      const OperandWindow window = loader.window_b(box * kBoxRows);
+      const int32_t row = window.row + thread / kRunsAcross;
+      const int32_t col = window.col + thread % kRunsAcross * kPackedRun;
+      if (row < window.row_end && col < x.cols) runs_[box].load(x, row, col);
+    }
+  }
+
+  // `boxes` is the stage.
+  DEVICE void store(const PackedArg& packed, uint8_t* boxes) const {
+    const uint32_t thread = fresh_thread_index();
+#pragma unroll
+    for (int box = 0; box < kBoxesOfB; ++box) {
+      uint32_t words[kPackedRun / 2];
+      runs_[box].widen(packed, words);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t place = swizzled(thread / kRunsAcross, thread % kRunsAcross * 2 + half);
+        const uint32_t* const pack = words + 4 * half;
+        *reinterpret_cast<uint4*>(boxes + (kBoxesOfA + box) * kBoxBytes + place) = {
+            pack[0], pack[1], pack[2], pack[3]};
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRunsAcross = kBoxRowBytes / kBytes<bf16> / kPackedRun;
+  static_assert(kRunsAcross * kBoxRows == kTileThreads);
+
+  PackedRun runs_[kBoxesOfB];
 };
 
 // The scales of one step in shared memory.

@@ -50,6 +50,9 @@ class LoadedVec {
     }
   }
 
+  // Of an aligned vector, as it lay in memory.
+  DEVICE uint32_t word(int i) const { return words_[i]; }
+
  private:
   static DEVICE void load_pack(const void* from, uint32_t* words) {
     const uint4 pack = *static_cast<const uint4*>(from);

@@ -12,7 +12,7 @@
 
 #include "../ptx/barrier.cuh"
 #include "../ptx/wgmma.cuh"
-#include "epilogue.cuh"
+#include "finish.cuh"
 #include "stage.cuh"
 
 constexpr int kStages = kWgmmaStages;

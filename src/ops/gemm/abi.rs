@@ -15,10 +15,13 @@ pub const kWgmmaSharedBytes: GemmGeometry = 204800;
 pub const kVecCols: GemmGeometry = 8;
 pub const kScaleCols: GemmGeometry = 32;
 pub const kSplitComponents: GemmGeometry = 3;
+pub const kPackedRun: GemmGeometry = 16;
 pub type GemmGeometry = ::std::os::raw::c_uint;
 pub const kF32: ValueType = 0;
 pub const kBf16: ValueType = 1;
 pub const kE4m3: ValueType = 2;
+pub const kE2m1: ValueType = 3;
+pub const kE8m0: ValueType = 4;
 pub type ValueType = ::std::os::raw::c_uint;
 pub const kMajorK: Major = 0;
 pub const kMajorMn: Major = 1;
@@ -41,9 +44,18 @@ pub struct GroupsArg {
     pub fault: FaultArg,
 }
 #[repr(C)]
+pub struct PackedArg {
+    pub scales: MatrixArg,
+    pub row_scales: *const f32,
+    pub group: u32,
+    pub code_type: u32,
+    pub scale_type: u32,
+}
+#[repr(C)]
 pub struct GemmOperand {
     pub matrix: MatrixArg,
     pub scales: ScalesArg,
+    pub packed: PackedArg,
     pub gather: *const i32,
     pub rows: i32,
     pub cols: i32,
@@ -54,12 +66,24 @@ pub struct GemmOperand {
     pub major: u32,
 }
 #[repr(C)]
+pub struct ActivationArg {
+    pub limit: f32,
+    pub is_general: u32,
+    pub is_gated: u32,
+    pub is_relu2: u32,
+    pub weights_input: u32,
+    pub a: f32,
+    pub b: f32,
+    pub up_offset: f32,
+}
+#[repr(C)]
 pub struct EpilogueArg {
     pub kind: u32,
     pub out_type: u32,
     pub activation_type: u32,
     pub accumulate: u32,
-    pub clamp: f32,
+    pub scale: f32,
+    pub activation: ActivationArg,
     pub out: QuantizedArg,
     pub bias: MatrixArg,
     pub row_weights: MatrixArg,
@@ -76,6 +100,8 @@ pub struct GemmParams {
     pub m: i32,
     pub n: i32,
     pub k: i32,
+    pub right_first: i32,
+    pub right_end: i32,
     pub passes: i32,
     pub stages: i32,
     pub frozen: [u32; 128usize],

@@ -34,7 +34,7 @@ pub(crate) use groups::HostGroups;
 pub(crate) use options::WgradPrecision;
 pub use options::{ActivationGrad, DgradOptions, GemmOptions, WgradOptions};
 pub(crate) use router::{add_router_dgrad, add_router_wgrad, router_logits};
-pub(crate) use self_test::prove_gemms;
+pub(crate) use self_test::{PACKED_CODES, prove_gemms};
 pub use weights::GemmWeights;
 pub(crate) use weights::Weights;
 
@@ -60,13 +60,14 @@ use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 /// # On a GPU
 /// It is one launch. Tensor cores take bf16 and FP8 whose rows start on 16 bytes and are a multiple
 /// of 16 bytes long, if N is a multiple of 8, and with FP8 and an activation, I one of 32. Scales
-/// must be f32. Tensor cores keep
-/// 13 bits in each sum of 128 FP8 products. All else goes to a far slower kernel that multiplies in
-/// f32.
+/// must be f32. Tensor cores keep 13 bits in each sum of 128 FP8 products. They take packed weights
+/// with a multiple of 16 columns, for bf16 activations, by `mma.sync` on every GPU. All else goes
+/// to a far slower kernel that multiplies in f32.
 ///
 /// The first call on a GPU for each type tries the kernels on known answers, which waits for the
-/// device. With cuBLAS as the backend, every call waits for the groups' sizes; what cuBLAS lacks (a
-/// bias, row weights without an activation, scales that are not powers of two) runs on `mma.sync`.
+/// device. With cuBLAS as the backend, every call waits for the groups' sizes; what cuBLAS lacks runs
+/// on `mma.sync`: packed weights, FP8 scales that are not powers of two, and any epilogue but
+/// SwiGLU with its clamp and row weights.
 ///
 /// ```
 /// # use fused_moe::{Context, Matrix, View, ops};

@@ -10,7 +10,7 @@ use crate::device::cuda::Cuda;
 use crate::ops::{self, Activation, PlanOptions};
 use crate::{
     Block, Context, DType, Dyn, Error, ErrorKind, F8E4M3, GemmBackend, Matrix, Operand, OperandMut,
-    Quantized, Recipe, Result, Scheme, bf16,
+    PackedCodes, PackedFormat, PackedWeights, Quantized, Recipe, Result, Scheme, View, bf16,
 };
 
 /// Expert 0 has all tokens: one whole tile and a ragged one. Expert 1 has a few.
@@ -18,6 +18,9 @@ const TOKENS: usize = 133;
 const EXPERTS: usize = 2;
 /// One whole tile across.
 const WIDTH: usize = 256;
+
+/// Stands for packed weights of any format, with bf16 activations, as the type of the operands.
+pub(crate) const PACKED_CODES: DType = DType::U8;
 
 /// Fails unless this backend's kernels for operands of `dtype` give the right answers on this GPU.
 /// The first call for each waits for the device.
@@ -29,7 +32,9 @@ pub(crate) fn prove_gemms(cuda: &Cuda, backend: GemmBackend, dtype: DType) -> Re
     if passed.contains(&(backend, dtype)) {
         return Ok(());
     }
-    let subject = format!("trying the {backend:?} GEMM kernels for {dtype} before their first use");
+    let operands = if dtype == PACKED_CODES { "packed weights" } else { dtype.name() };
+    let subject =
+        format!("trying the {backend:?} GEMM kernels for {operands} before their first use");
     let found = cuda
         .for_self_test(backend)
         .and_then(|cuda| run_variants(&Context::on(Backend::Cuda(cuda)), dtype))
@@ -73,11 +78,15 @@ impl TestOperand {
     }
 }
 
+fn hash(i: usize) -> u64 {
+    let mixed = (i as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    (mixed ^ (mixed >> 29)).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 32
+}
+
 /// Values of a few bits, without a pattern, and of another size in the next row or block.
 fn noise(ctx: &Context, [rows, cols]: [usize; 2]) -> Result<Matrix<bf16>> {
     let value = |i: usize| {
-        let hash = (i as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let digit = ((hash ^ (hash >> 29)).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 32) % 5;
+        let digit = hash(i) % 5;
         let row = i / cols;
         let block = i % cols / 128;
         let divisor = 4 << ((row % 3 / 2 + row / 128 + block) % 2);
@@ -86,11 +95,30 @@ fn noise(ctx: &Context, [rows, cols]: [usize; 2]) -> Result<Matrix<bf16>> {
     Matrix::from_slice(ctx, &Vec::from_iter((0..rows * cols).map(value)), [rows, cols])
 }
 
+/// FP8 or FP4 weights whose codes are all small.
+fn packed_noise(ctx: &Context, codes: PackedCodes, shape: [usize; 2]) -> Result<PackedWeights> {
+    if codes == PackedCodes::E4m3 {
+        let values = noise(ctx, [EXPERTS * shape[0], shape[1]])?;
+        return PackedWeights::quantize_fp8(ctx, values.view(), EXPERTS);
+    }
+    let format = PackedFormat { codes, scales: DType::F8E8M0, group: 32, has_row_scales: false };
+    let mut weights = PackedWeights::zeros(ctx, format, EXPERTS, shape)?;
+    let bytes = |shape: [usize; 2], byte: fn(u64) -> u8| {
+        Vec::from_iter((0..shape[0] * shape[1]).map(|i| byte(hash(i))))
+    };
+    let shape = weights.codes().shape();
+    ctx.copy(View::new(&bytes(shape, |hash| hash as u8), shape)?, weights.codes_mut())?;
+    let shape = weights.scales().shape();
+    let exponents = bytes(shape, |hash| 123 + hash as u8 % 2);
+    ctx.copy(View::new(&exponents, shape)?, weights.scales_mut().reinterpret::<u8>()?)?;
+    Ok(weights)
+}
+
 /// Runs every variant of the kernels for operands of `dtype`.
 fn run_variants(ctx: &Context, dtype: DType) -> Result<Vec<TestOutput>> {
     let is_fp8 = dtype == DType::F8E4M3;
     // Five steps, so that a stage is used again.
-    let k = 5 * 128 / dtype.size();
+    let k = 5 * if is_fp8 { 128 } else { 64 };
     let ids = (0..TOKENS).flat_map(|token| [0, if token % 13 == 0 { 1 } else { -1 }]);
     let ids = Vec::from_iter(ids);
     let rows = ids.iter().filter(|&&id| id >= 0).count();
@@ -114,10 +142,15 @@ fn run_variants(ctx: &Context, dtype: DType) -> Result<Vec<TestOutput>> {
     let weights = input([EXPERTS * WIDTH, k], weight_blocks)?;
     let weights = Weights::Stack(weights.operand());
     let untransposed = noise(ctx, [EXPERTS * k, WIDTH])?;
+    let packed = |codes, shape| (dtype == PACKED_CODES).then(|| packed_noise(ctx, codes, shape));
+    let fp8 = packed(PackedCodes::E4m3, [WIDTH, k]).transpose()?;
+    let fp4 = packed(PackedCodes::E2m1, [k, WIDTH]).transpose()?;
     let (dgrad_weights, dgrad_options): (_, fn(_) -> _) = match is_fp8 {
         true => (weights, DgradOptions::transposed_weights),
         false => (Weights::Stack(Operand::from(&untransposed).erase()), |options| options),
     };
+    let weights = fp8.as_ref().map_or(weights, Weights::Packed);
+    let dgrad_weights = fp4.as_ref().map_or(dgrad_weights, Weights::Packed);
 
     let mut outputs = Vec::new();
     let mut note =
@@ -156,6 +189,9 @@ fn run_variants(ctx: &Context, dtype: DType) -> Result<Vec<TestOutput>> {
     dgrad(ctx, by_token.operand(), dgrad_weights, groups, dx.view_mut().erase(), options)?;
     note("the activation's gradient", widened(&dx)?, BF16_STEP);
     note("the row weights' gradient", drow_weights.to_vec(ctx)?, BF16_STEP);
+    if dtype == PACKED_CODES {
+        return Ok(outputs);
+    }
 
     let dout = noise(ctx, [rows, WIDTH / 2])?;
     let x = noise(ctx, [TOKENS, WIDTH])?;

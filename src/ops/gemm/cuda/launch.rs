@@ -1,16 +1,21 @@
 //! The arguments of a GEMM kernel, and the choice of that kernel.
 
-use super::super::{abi, prove_gemms};
+use super::super::{PACKED_CODES, abi, prove_gemms};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel, WGMMA_MODULE};
 use crate::error::ensure;
+use crate::ops::Activation;
+use crate::ops::activation::{Function, WeightSide};
 use crate::tensor::Region;
-use crate::{DType, Dyn, GemmBackend, Operand, Result, View};
+use crate::{DType, Dyn, GemmBackend, Operand, PackedCodes, PackedWeights, Result, View};
+
+const _: () = assert!(abi::kPackedRun as usize == PackedWeights::GROUP_STEP);
 
 pub(super) fn value_type(dtype: DType) -> abi::ValueType {
     match dtype {
         DType::F32 => abi::kF32,
         DType::BF16 => abi::kBf16,
+        DType::F8E8M0 => abi::kE8m0,
         _ => abi::kE4m3,
     }
 }
@@ -34,6 +39,13 @@ impl KernelOperand {
         let arg = abi::GemmOperand {
             matrix: region.into(),
             scales: x.quantized().map_or(abi::QuantizedArg::NONE, Into::into).scales,
+            packed: abi::PackedArg {
+                scales: abi::MatrixArg::NONE,
+                row_scales: std::ptr::null(),
+                group: 0,
+                code_type: 0,
+                scale_type: 0,
+            },
             gather: std::ptr::null(),
             rows: region.rows as i32,
             cols: region.cols as i32,
@@ -46,10 +58,44 @@ impl KernelOperand {
         Self { arg, region }
     }
 
+    /// Weights that are widened to `dtype`. Their sides must fit in an i32.
+    pub fn packed(weights: &PackedWeights, dtype: DType, major: abi::Major) -> Self {
+        let format = weights.format();
+        let cols = weights.shape()[1];
+        let mut operand = Self::new(Operand::plain(weights.codes().erase()), major);
+        operand.arg.cols = cols as i32;
+        operand.arg.type_ = value_type(dtype);
+        operand.arg.packed = abi::PackedArg {
+            scales: weights.scales().region.into(),
+            row_scales: weights.row_scales().map_or(std::ptr::null(), |scales| scales.as_ptr()),
+            group: format.group.min(cols) as u32,
+            code_type: if format.codes == PackedCodes::E2m1 { abi::kE2m1 } else { abi::kE4m3 },
+            scale_type: value_type(format.scales),
+        };
+        operand
+    }
+
     /// Each entry of `table` must be −1 or one of the rows.
     pub fn gathered(mut self, table: Option<View<'_, i32>>) -> Self {
         self.arg.gather = table.map_or(std::ptr::null(), |table| table.as_ptr());
         self
+    }
+}
+
+impl abi::ActivationArg {
+    pub(super) fn new(activation: Activation, side: WeightSide) -> Self {
+        let [a, b] = activation.sigmoid_coefficients();
+        let weights_input = side == WeightSide::Input;
+        Self {
+            limit: activation.limit,
+            is_general: (weights_input || !activation.is_swiglu()).into(),
+            is_gated: activation.is_gated().into(),
+            is_relu2: (activation.function == Function::Relu2).into(),
+            weights_input: weights_input.into(),
+            a,
+            b,
+            up_offset: activation.up_offset,
+        }
     }
 }
 
@@ -62,7 +108,8 @@ impl abi::EpilogueArg {
             out_type: value_type(out.data.dtype()),
             activation_type: abi::kBf16,
             accumulate: 0,
-            clamp: f32::INFINITY,
+            scale: 1.0,
+            activation: abi::ActivationArg::new(Activation::swiglu(), WeightSide::Output),
             out: out
                 .quantized()
                 .map_or(abi::QuantizedArg { codes, ..abi::QuantizedArg::NONE }, Into::into),
@@ -92,6 +139,7 @@ impl GemmLaunch {
         out: Region,
     ) -> Self {
         let [m, n, k] = sizes.map(|size| size as i32);
+        let is_gated = epilogue.activation.is_gated != 0;
         let params = abi::GemmParams {
             groups,
             a: a.arg,
@@ -100,6 +148,8 @@ impl GemmLaunch {
             m,
             n,
             k,
+            right_first: if is_gated { n } else { abi::kTileCols as i32 / 2 },
+            right_end: if is_gated { 2 * n } else { n },
             passes: 1,
             stages: 0,
             frozen: [0; _],
@@ -107,18 +157,25 @@ impl GemmLaunch {
         Self { params, operands: [a.region, b.region], has_aligned_epilogue: is_aligned(out) }
     }
 
+    fn has_packed_weights(&self) -> bool {
+        self.params.b.packed.group != 0
+    }
+
     /// The name of the tensor-core kernels for this GEMM, if there are any.
     fn variant(&self) -> Option<&'static str> {
         let abi::GemmParams { a, b, epilogue, n, .. } = &self.params;
-        let is_aligned = self.has_aligned_epilogue && self.operands.into_iter().all(is_aligned);
+        let is_b_aligned = match self.has_packed_weights() {
+            // They own their codes, which have no gaps.
+            true => (b.cols as u32).is_multiple_of(abi::kPackedRun) && b.rows > 0,
+            false => is_aligned(self.operands[1]),
+        };
+        let is_aligned = self.has_aligned_epilogue && is_aligned(self.operands[0]) && is_b_aligned;
         let is_multiple = |of: u32| (*n as u32).is_multiple_of(of);
         let has_packed_scales = a.scales.packed != 0 || b.scales.packed != 0;
         if !is_aligned || has_packed_scales || !is_multiple(abi::kVecCols) || a.type_ != b.type_ {
             return None;
         }
-        let adds_to_f32 = epilogue.accumulate != 0 && epilogue.out_type == abi::kF32;
         Some(match (a.type_, b.major, epilogue.kind) {
-            (_, _, abi::kLinear) if adds_to_f32 => return None,
             (abi::kBf16, abi::kMajorK, abi::kLinear) => "bf16",
             (abi::kBf16, abi::kMajorK, abi::kActivation) => "activation_bf16",
             (abi::kBf16, abi::kMajorMn, abi::kLinear) => "dgrad_bf16",
@@ -137,7 +194,7 @@ impl GemmLaunch {
     /// The most tiles that any offsets can give.
     fn most_tiles(&self) -> usize {
         let abi::GemmParams { groups, epilogue, m, n, .. } = &self.params;
-        let is_gated = epilogue.kind == abi::kActivation;
+        let is_gated = epilogue.kind == abi::kActivation && epilogue.activation.is_gated != 0;
         let across = (*n as usize).div_ceil(abi::kTileCols as usize >> usize::from(is_gated));
         across
             * match epilogue.kind {
@@ -166,10 +223,11 @@ impl GemmLaunch {
         };
 
         let backend = match op.context().gemm_backend() {
-            Some(GemmBackend::Wgmma) => GemmBackend::Wgmma,
+            // The producer of wgmma has too few threads and registers to widen weights.
+            Some(GemmBackend::Wgmma) if !self.has_packed_weights() => GemmBackend::Wgmma,
             _ => GemmBackend::MmaSync,
         };
-        let dtype = self.operands[0].dtype;
+        let dtype = if self.has_packed_weights() { PACKED_CODES } else { self.operands[0].dtype };
         prove_gemms(cuda, backend, dtype).map_err(|error| error.about(op))?;
         op.run(
             || Ok(bytes),

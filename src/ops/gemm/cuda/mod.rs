@@ -12,7 +12,6 @@ use super::{Groups, Weights, WgradPrecision, abi};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Kernel};
 use crate::error::ensure;
-use crate::ops::activation::WeightSide;
 use crate::ops::matmul::{Accumulate, Direction};
 use crate::ops::quantize::QuantizeOutputs;
 use crate::ops::quantize::cuda::BlockTileLaunch;
@@ -60,15 +59,7 @@ fn kernel_operand(
 }
 
 pub(super) fn row_gemm(cuda: &Cuda, op: Op<'_>, gemm: RowGemm<'_>) -> Result<()> {
-    let is_supported = gemm.activation().is_none_or(|activation| activation.is_swiglu())
-        && gemm.side == WeightSide::Output
-        && gemm.affine.scale.is_none()
-        && gemm.affine.accumulate == Accumulate::No;
-    let RowGemm { x, weights, direction, groups, affine, epilogue, mut out, .. } = gemm;
-    let (Weights::Stack(weights), true) = (weights, is_supported) else {
-        let message = format!("{op}: the CUDA kernels lack these weights or options");
-        return Err(crate::Error::new(crate::ErrorKind::Unavailable, message));
-    };
+    let RowGemm { x, weights, direction, groups, affine, side, epilogue, mut out } = gemm;
     let ctx = op.context();
     let [rows, cols] = out.data.shape();
     if let Some((scales, scheme)) = &mut out.scales {
@@ -77,8 +68,14 @@ pub(super) fn row_gemm(cuda: &Cuda, op: Op<'_>, gemm: RowGemm<'_>) -> Result<()>
         QuantizedViewMut { codes, scales, scheme: *scheme }.clear_gaps(ctx)?;
     }
     let major = if direction == Direction::Forward { abi::kMajorK } else { abi::kMajorMn };
-    let mut b = KernelOperand::new(weights, major);
-    b.arg.group_rows = (weights.data.rows() / groups.count().max(1)) as i32;
+    let (mut b, weight_bytes) = match weights {
+        Weights::Stack(stack) => (KernelOperand::new(stack, major), stack.bytes()),
+        Weights::Packed(packed) => {
+            (KernelOperand::packed(packed, x.dtype(), major), packed.bytes())
+        }
+        Weights::BlockScaled(_) => unreachable!("only cuBLASLt is given these"),
+    };
+    b.arg.group_rows = b.arg.rows / groups.count().max(1) as i32;
 
     let mut arg = abi::EpilogueArg::plain(abi::kLinear, out.view());
     arg.activation_type = value_type(activation_type(x.dtype()));
@@ -86,19 +83,21 @@ pub(super) fn row_gemm(cuda: &Cuda, op: Op<'_>, gemm: RowGemm<'_>) -> Result<()>
     // The epilogue's other matrices of activations, and the partial sums of `drow_weights`.
     let mut others = [None; 2];
     let mut partial_sums = None;
+    arg.scale = affine.scale.unwrap_or(1.0);
+    arg.accumulate = (affine.accumulate == Accumulate::Yes).into();
     arg.bias = abi::MatrixArg::optional(affine.bias);
     arg.row_weights = abi::MatrixArg::optional(affine.row_weights);
     match epilogue {
         Epilogue::Linear => {}
         Epilogue::Activation { activation, pre_activation } => {
             arg.kind = abi::kActivation;
-            arg.clamp = activation.limit;
+            arg.activation = abi::ActivationArg::new(activation, side);
             others[0] = pre_activation.map(|view| view.region);
         }
         Epilogue::ActivationGrad(gradient) => {
-            n /= 2;
+            n /= gradient.activation.input_cols(1);
             arg.kind = abi::kActivationGrad;
-            arg.clamp = gradient.activation.limit;
+            arg.activation = abi::ActivationArg::new(gradient.activation, side);
             others[0] = Some(gradient.pre_activation.map_or(out.data.region, |view| view.region));
             others[1] = gradient.activated.map(|view| view.region);
             if let Some(drow_weights) = gradient.drow_weights {
@@ -116,7 +115,7 @@ pub(super) fn row_gemm(cuda: &Cuda, op: Op<'_>, gemm: RowGemm<'_>) -> Result<()>
     let mut launch = GemmLaunch::new(groups, operands, arg, [0, n, x.cols()], out.data.region);
     launch.has_aligned_epilogue &= others.into_iter().flatten().all(is_aligned);
     let other_bytes: usize = others.iter().flatten().map(|region| region.bytes()).sum();
-    let bytes = x.values.bytes() + weights.bytes() + out.view().bytes() + other_bytes;
+    let bytes = x.values.bytes() + weight_bytes + out.view().bytes() + other_bytes;
     // SAFETY: `checked` has compared all shapes, a plan's table names only its tokens, and the
     // partial sums have a row for each 128 columns.
     unsafe { launch.run(cuda, op, bytes) }?;

@@ -1,0 +1,95 @@
+// How the accumulators of a tile reach the epilogues, segment by segment.
+#pragma once
+
+#include "epilogue.cuh"
+
+template <int kSpans>
+DEVICE void copy_acc(const SegmentAcc<kSpans>& from, SegmentAcc<kSpans>& to) {
+#pragma unroll
+  for (int i = 0; i < kSpans * kVecCols; ++i) {
+    to[i / kVecCols][i % kVecCols] = from[i / kVecCols][i % kVecCols];
+  }
+}
+
+// Activates what a lane has of the two halves of a tile: the gate and up, or else two segments of
+// outputs. The second then moves to the front, so that the epilogue is compiled once.
+template <bool kMayBeFp8, int kSpans>
+DEVICE void activate_halves(const GemmParams& p, const GemmTile& tile, int row, int col,
+                            SegmentAcc<kSpans>& left, SegmentAcc<kSpans>& right) {
+  const int halves = pairs_halves(p, kActivation) ? 1 : 2;
+#pragma unroll 1
+  for (int half = 0; half < halves; ++half) {
+    SegmentEpilogue<true>(p, kActivation, tile, row, col + half * kHalfCols)
+        .template activation<kMayBeFp8>(left, right);
+    copy_acc(right, left);
+  }
+}
+
+// Finishes 16 rows of tensor-core accumulators, which are four for each 8 columns. `row` and `col`
+// count within the tile. With an activation, the first half of the accumulators is of the tile's
+// left half, and the second of its right.
+template <class Traits, int kCount>
+DEVICE void finish_fragments(const GemmParams& p, const GemmTile& tile, int row, int col,
+                             float (&acc)[kCount]) {
+  constexpr int kSpanAccSize = 2 * kVecCols, kSpans = kCount / kSpanAccSize;
+  // The gradient's epilogue is long, so it is compiled once, and the lower rows move up for it.
+  // FP8 lacks the registers for that.
+  constexpr bool kMovesRows = Traits::kEpilogue == kActivationGrad && !Traits::kFp8;
+  constexpr bool kHasLoop = kMovesRows || Traits::kEpilogue == kActivation;
+#pragma unroll(kMovesRows ? 1 : 2)
+  for (int lower = 0; lower < 2; ++lower) {
+    // Without the vote, ptxas takes a loop as divergent, and the main loop loses uniform registers.
+    const bool is_done = tile.m + row + 8 * lower >= tile.m_end;
+    if (kHasLoop ? __any_sync(kAllLanes, is_done) : is_done) break;
+    const int own_row = row + 8 * lower + fresh_thread_index() % kWarpSize / kQuad;
+    const auto take = [&](auto& segment, int first_span) {
+#pragma unroll
+      for (int i = 0; i < sizeof segment / sizeof(float); ++i) {
+        segment[i / kVecCols][i % kVecCols] =
+            acc[first_span * kSpanAccSize + i / 2 * 4 + (kMovesRows ? 0 : 2 * lower) + i % 2];
+      }
+    };
+    if constexpr (Traits::kEpilogue == kActivation) {
+      SegmentAcc<kSpans / 2> left, right;
+      take(left, 0);
+      take(right, kSpans / 2);
+      activate_halves<Traits::kFp8>(p, tile, own_row, col, left, right);
+    } else {
+#pragma unroll
+      for (int span = 0; span < kSpans; span += kSegmentSpans) {
+        SegmentAcc<kSegmentSpans> own;
+        take(own, span);
+        const SegmentEpilogue<true> segment(p, Traits::kEpilogue, tile, own_row,
+                                            col + span * kSpanCols);
+        if constexpr (Traits::kEpilogue == kLinear) segment.linear(own);
+        if constexpr (Traits::kEpilogue == kActivationGrad) segment.activation_grad(own);
+        if constexpr (Traits::kEpilogue == kWeightGrad) segment.weight_grad(own);
+      }
+    }
+#pragma unroll
+    for (int i = 0; kMovesRows && i < kCount / 2; ++i)
+      acc[i / 2 * 4 + i % 2] = acc[i / 2 * 4 + 2 + i % 2];
+  }
+}
+
+// Brings what a tile's epilogue will read into L2, so that tensor cores idle for less. A warp calls
+// it, and a lane takes one 128-byte line of a row at a time.
+template <class Traits>
+DEVICE void prefetch_epilogue(const GemmParams& p, const GemmTile& tile) {
+  constexpr int kLines = 8;
+  const EpilogueArg& e = p.epilogue;
+  const int lane = fresh_thread_index() % kWarpSize, line = lane % kLines;
+  const int32_t end = min(tile.m + kTileRows, tile.m_end);
+#pragma unroll 1
+  for (int32_t row = tile.m + lane / kLines; row < end; row += kWarpSize / kLines) {
+    if constexpr (Traits::kEpilogue == kActivationGrad) {
+      const int32_t col = tile.n + line / 2 * 64;
+      const int32_t skip = line % 2 * e.activation.is_gated * p.n;
+      if (col < p.n) prefetch_l2(element<uint16_t>(e.pre_activation, row, skip + col));
+    } else if constexpr (Traits::kEpilogue == kWeightGrad) {
+      const int32_t col = tile.n + line * 32;
+      if (!e.accumulate || col >= p.n) return;
+      prefetch_l2(element<float>(e.out.codes, int64_t{tile.group} * p.m + row, col));
+    }
+  }
+}
