@@ -39,13 +39,13 @@ usable_features() {
   # Tests also run the CPU kernels as scalar code, of which other builds are spared a copy.
   local plain=fearless_simd/force_support_fallback
   if command -v mpirun >/dev/null && echo '#include <mpi.h>' | mpicc -E -x c - &>/dev/null; then
-    echo "candle,mpi,nccl,$plain"
+    echo "candle,criterion,mpi,nccl,$plain"
   elif [[ ${FUSED_MOE_REQUIRE_MPI-} == 1 ]]; then
     echo "error: FUSED_MOE_REQUIRE_MPI is set, but mpirun, mpicc or mpi.h was not found" >&2
     return 1
   else
     echo "MPI is left out: it needs mpirun, mpicc and mpi.h (Debian: libopenmpi-dev openmpi-bin)" >&2
-    echo "candle,nccl,$plain"
+    echo "candle,criterion,nccl,$plain"
   fi
 }
 

@@ -34,6 +34,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDro
 use crate::device::Backend;
 use crate::device::cuda::{Cuda, place_of};
 use crate::error::ensure;
+use crate::interop::cached_context;
 use crate::tensor::Region;
 use crate::{Context, Element, Error, ErrorKind, Result, View, ViewMut};
 
@@ -43,6 +44,13 @@ use crate::{Context, Element, Error, ErrorKind, Result, View, ViewMut};
 /// it for as long as the graph.
 pub fn context(stream: Arc<CudaStream>) -> Result<Context> {
     Ok(Context::on(Backend::Cuda(Cuda::on_stream(stream)?)))
+}
+
+/// This thread's context on a stream, which may be the per-thread default one. It keeps its scratch
+/// memory until [`release_scratch`](Context::release_scratch) or the end of the thread.
+pub fn thread_context(stream: Arc<CudaStream>) -> Result<Context> {
+    let open = |stream| Ok(Context::on(Backend::Cuda(Cuda::on_any_stream(stream)?)));
+    cached_context(place_of(&stream), || open(stream))
 }
 
 /// The stream of a CUDA context.

@@ -62,7 +62,6 @@ impl Error {
     }
 
     /// An error with a message of its own, which should include that of `source`.
-    #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
     pub(crate) fn with_source(
         kind: ErrorKind,
         message: impl fmt::Display,

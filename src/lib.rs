@@ -9,6 +9,7 @@
 //!   FP8; [`swiglu`](ops::swiglu); and the experts' [`grouped_gemm`](ops::grouped_gemm).
 //! - [`layer`] strings them together across ranks, which talk through [`comm`] and hold the parts
 //!   that [`shard`] describes.
+//! - [`model`] makes whole blocks of published models, with LoRA and frozen 4- and 8-bit experts.
 //! - [`optim`] trains such weights: AdamW with sharded state, clipping, offload and an EMA.
 //! - `checkpoint`, a default feature, saves all that and loads it under any other layout.
 //! - `candle_0_11`, from the feature `candle`, has the ops, the layer and AdamW for candle's tensors.
@@ -82,4 +83,7 @@ mod manual {
     #[cfg(feature = "candle")]
     #[doc = include_str!("../docs/candle.md")]
     struct Candle;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../docs/models.md")]
+    struct Models;
 }

@@ -12,6 +12,8 @@ mod checkpoints;
 mod complete;
 #[path = "golden/deepseek.rs"]
 mod deepseek;
+#[path = "golden/families.rs"]
+mod families;
 #[path = "golden/fp8.rs"]
 mod fp8;
 #[path = "golden/granite.rs"]
@@ -28,6 +30,7 @@ fn main() -> std::process::ExitCode {
         aoa::register,
         checkpoints::register,
         deepseek::register,
+        families::register,
         granite::register,
         ops::register,
         quantized::register,

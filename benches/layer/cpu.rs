@@ -20,7 +20,7 @@ pub fn run(timed: bool) -> Result<()> {
         Some(folder) => Inputs::new(Model::granite(folder.as_ref(), 12)?, 2048)?,
         None => Inputs::new(Model::seeded(), 2048)?,
     };
-    let weights = if inputs.model.stored.is_empty() { "seeded weights" } else { "layer 12" };
+    let weights = if inputs.model.stored.is_none() { "seeded weights" } else { "layer 12" };
     let threads = rayon::current_num_threads();
     let ctx = Context::cpu();
     println!("\n{CPU_CASE} on {}, {threads} threads: {inputs}, {weights}", ctx.device_name());

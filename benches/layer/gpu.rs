@@ -68,7 +68,7 @@ const FEWEST_STEPS: usize = 5;
 /// Prints each row as soon as it is known. Gives the number of those that failed.
 pub fn run(ctx: &Context, shape: &Shape, timed: bool) -> Result<usize> {
     let &Shape { name, tokens, hidden, inner, experts, topk, targets } = shape;
-    let model = Model { hidden, inner, experts, topk, stored: Vec::new() };
+    let model = Model { hidden, inner, experts, topk, stored: None };
     let inputs = if timed {
         Inputs::new(model, tokens)?
     } else {

@@ -3,10 +3,12 @@
 use std::fmt;
 
 use anyhow::Result;
-use fused_moe::{Context, bf16};
+use fused_moe::bf16;
+use fused_moe::model::Role;
 use rayon::prelude::*;
 
-use crate::model::{Model, Weight, random};
+use crate::files::random;
+use crate::model::Model;
 
 /// A matrix on the host. Its values are bf16, so that every precision gets the same.
 pub struct Input {
@@ -32,15 +34,14 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn new(model: Model, tokens: usize) -> Result<Self> {
-        let ctx = Context::cpu();
-        let load = |weight, cols| -> Result<Input> {
-            let part = |expert| Ok(model.load::<bf16>(&ctx, weight, &[expert])?.to_vec(&ctx)?);
+        let load = |role, cols| -> Result<Input> {
+            let part = |expert| model.load(role, expert);
             let parts: Result<Vec<_>> = (0..model.experts).into_par_iter().map(part).collect();
             Ok(Input { values: parts?.concat(), cols })
         };
-        let router = load(Weight::Router, model.hidden)?;
-        let gate_up = load(Weight::GateUp, model.hidden)?;
-        let down = load(Weight::Down, model.inner)?;
+        let router = load(Role::Router, model.hidden)?;
+        let gate_up = load(Role::GateUp, model.hidden)?;
+        let down = load(Role::Down, model.inner)?;
 
         let row = |seed| random::<bf16>(seed, model.hidden, 1.0);
         let rows = |make: &(dyn Fn(u64) -> Vec<bf16> + Sync)| Input {

@@ -11,10 +11,10 @@ mod dense;
 mod files;
 mod gpu;
 mod inputs;
+mod lora;
 #[allow(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "../common/measure.rs"]
 mod measure;
-#[path = "../../examples/moe_layer/model.rs"]
 mod model;
 mod ours;
 mod peer;
@@ -27,6 +27,7 @@ use anyhow::{Result, ensure};
 use fused_moe::{Context, ErrorKind};
 
 const CPU_CASE: &str = "cpu/granite";
+const LORA_CASE: &str = "cpu/lora";
 
 fn setting(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
@@ -40,13 +41,16 @@ fn main() -> Result<()> {
     let shapes = Vec::from_iter(gpu::SHAPES.iter().filter(|shape| is_picked(shape.name)));
     // `cargo test` hands its filter to every target.
     ensure!(
-        !timed || is_picked(CPU_CASE) || !shapes.is_empty(),
-        "the filter is in none of {CPU_CASE}, {}",
+        !timed || is_picked(CPU_CASE) || is_picked(LORA_CASE) || !shapes.is_empty(),
+        "the filter is in none of {CPU_CASE}, {LORA_CASE}, {}",
         gpu::SHAPES.map(|shape| shape.name).join(", ")
     );
 
     if is_picked(CPU_CASE) {
         cpu::run(timed)?;
+    }
+    if is_picked(LORA_CASE) {
+        lora::run(timed)?;
     }
     if shapes.is_empty() {
         return Ok(());

@@ -2,7 +2,7 @@
 //!
 //! `cargo bench --bench ops -- cuda` picks by name. With `--test` each benchmark runs once, small and
 //! untimed, which is all that ever happens on the simulator. `scripts/bench` uses the commands below.
-//! The benchmarks themselves are rows of `tests/table`. See `docs/performance.md`.
+//! The benchmarks themselves are rows of `tests/table`. See `benches/README.md`.
 
 #[path = "../../tests/common/mod.rs"]
 mod common;
@@ -12,6 +12,8 @@ mod reference;
 #[path = "../../tests/table/mod.rs"]
 mod table;
 
+#[cfg(feature = "criterion")]
+mod baselines;
 mod compare;
 #[path = "../common/growth.rs"]
 mod growth;
@@ -56,6 +58,10 @@ enum Command {
     /// Times the bulk ops on a GPU in each launch shape, and names the fastest
     #[command(long_flag = "sweep")]
     Sweep(Pick),
+    /// Times the ops under criterion
+    #[cfg(feature = "criterion")]
+    #[command(long_flag = "criterion")]
+    Criterion(baselines::Baselines),
 }
 
 #[derive(Args)]
@@ -123,6 +129,8 @@ fn main() -> Result<()> {
         Some(Command::Compare(args)) => compare::run(&devices(Mode::Measure)?, &args),
         Some(Command::Scale(pick)) => scale::run(&devices(Mode::Measure)?, &pick),
         Some(Command::Sweep(pick)) => sweep::run(&pick),
+        #[cfg(feature = "criterion")]
+        Some(Command::Criterion(args)) => baselines::run(&devices(Mode::Measure)?, args),
         // `cargo test` does not pass `--bench`.
         None if test || !pick.bench => untimed::run(&devices(Mode::Test)?, &pick),
         None => compare::run(&devices(Mode::Measure)?, &Compare::without_peer(pick)),

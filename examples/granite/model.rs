@@ -1,17 +1,13 @@
-//! Granite MoE in f32. The routers and the last block's experts are variables, and the rest is frozen.
+//! A decoder in f32, Granite MoE or Qwen3-MoE, around this crate's blocks. All else in it is frozen.
 //!
 //! candle's fused `rope`, `softmax_last_dim` and `rms_norm` have no gradient and do not say so: every
 //! router before them would silently stop learning. So this uses their composed forms.
 
-use std::path::Path;
-
 use anyhow::{Context as _, ensure};
-use candle_core::{D, DType, Device, Module, Result, Tensor, Var};
+use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::{Embedding, Linear, VarBuilder, VarMap, linear_no_bias};
-use fused_moe::candle_0_11::{MoeLayer, RouterOptions, Weights, var_builder};
-use fused_moe::checkpoint::Checkpoint;
-use fused_moe::layer::LayerConfig;
-use fused_moe::shard::ExpertMap;
+use fused_moe::candle_0_11::{MoeLayer, Ranks, var_builder};
+use fused_moe::model::Model;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
@@ -19,16 +15,15 @@ use serde_json::{Value as Json, json};
 struct Config {
     vocab_size: usize,
     hidden_size: usize,
-    intermediate_size: usize,
     num_hidden_layers: usize,
     num_attention_heads: usize,
     num_key_value_heads: usize,
-    num_local_experts: usize,
-    num_experts_per_tok: usize,
-    attention_multiplier: f64,
-    embedding_multiplier: f64,
-    residual_multiplier: f64,
-    logits_scaling: f64,
+    head_dim: Option<usize>,
+    // Only Granite has these four.
+    attention_multiplier: Option<f64>,
+    embedding_multiplier: Option<f64>,
+    residual_multiplier: Option<f64>,
+    logits_scaling: Option<f64>,
     rms_norm_eps: f32,
     rope_theta: f32,
     tie_word_embeddings: bool,
@@ -40,8 +35,7 @@ impl Config {
             serde_json::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes))?;
         // What this model does not compute must not be asked for.
         for (pointer, known) in [
-            ("/model_type", json!("granitemoe")),
-            ("/hidden_act", json!("silu")),
+            ("/use_sliding_window", json!(false)),
             ("/attention_bias", json!(false)),
             ("/rope_scaling", Json::Null),
             ("/rope_parameters/rope_type", json!("default")),
@@ -57,18 +51,21 @@ impl Config {
         let heads = config.num_attention_heads;
         let shared = config.num_key_value_heads;
         ensure!(
-            hidden > 0 && heads > 0 && hidden.is_multiple_of(heads) && heads.is_multiple_of(shared),
+            hidden > 0
+                && heads > 0
+                && (config.head_dim.is_some() || hidden.is_multiple_of(heads))
+                && heads.is_multiple_of(shared),
             "a hidden size of {hidden} does not fit {heads} heads with {shared} keys"
         );
         Ok(config)
     }
 
     fn head_size(&self) -> usize {
-        self.hidden_size / self.num_attention_heads
+        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
     }
 }
 
-pub struct Granite {
+pub struct Decoder {
     config: Config,
     embedding: Embedding,
     blocks: Vec<Block>,
@@ -81,6 +78,8 @@ struct Block {
     norms: [Tensor; 2],
     /// Query, key, value and output.
     projections: [Linear; 4],
+    /// Qwen3 normalises each head of the query and of the key.
+    head_norms: Option<[Tensor; 2]>,
     moe: MoeLayer,
 }
 
@@ -91,12 +90,18 @@ struct Positions {
     mask: Tensor,
 }
 
-impl Granite {
-    pub fn load(folder: &Path, device: &Device) -> anyhow::Result<Self> {
-        let checkpoint = Checkpoint::open(folder)?;
+impl Decoder {
+    /// With an adapter, only that is trained. Otherwise every router and the last block's experts are.
+    pub fn load(ranks: &Ranks, pretrained: &Model, device: &Device) -> anyhow::Result<Self> {
+        let family = pretrained.model_type();
+        ensure!(
+            ["granitemoe", "qwen3_moe"].contains(&family),
+            "this example has the attention of granitemoe and qwen3_moe, not of {family}"
+        );
+        let checkpoint = pretrained.checkpoint();
         let config =
             Config::parse(&checkpoint.attachment("config.json")?).context("in config.json")?;
-        let stored = var_builder(checkpoint, DType::F32, device);
+        let stored = var_builder(checkpoint.clone(), DType::F32, device);
         let trained = VarMap::new();
         let vocabulary = config.vocab_size;
         let hidden = config.hidden_size;
@@ -107,8 +112,20 @@ impl Granite {
             false => linear_no_bias(hidden, vocabulary, stored.pp("lm_head"))?,
         };
         let layers = config.num_hidden_layers;
-        let block =
-            |at| Block::load(&config, model.pp("layers").pp(at), &trained, at + 1 == layers);
+        let frozen = pretrained.clone().frozen_experts();
+        let block = |layer| {
+            let source = if layer + 1 == layers { pretrained } else { &frozen };
+            let moe = MoeLayer::from_pretrained_on_ranks(
+                ranks,
+                source,
+                layer,
+                None,
+                &trained,
+                DType::F32,
+                device,
+            )?;
+            Block::load(&config, model.pp("layers").pp(layer), family == "qwen3_moe", moe)
+        };
         let blocks = (0..layers).map(block).collect::<Result<_>>()?;
         Ok(Self {
             norm: model.get(hidden, "norm.weight")?,
@@ -124,16 +141,17 @@ impl Granite {
     pub fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
         let config = &self.config;
         let positions = Positions::new(config, tokens.dim(1)?, tokens.device())?;
-        let mut x = (self.embedding.forward(tokens)? * config.embedding_multiplier)?;
+        let mut x = (self.embedding.forward(tokens)? * config.embedding_multiplier.unwrap_or(1.0))?;
         let normed =
             |x: &Tensor, weight| candle_nn::ops::rms_norm_slow(x, weight, config.rms_norm_eps);
+        let residual = config.residual_multiplier.unwrap_or(1.0);
         for block in &self.blocks {
             let attended = block.attention(config, &normed(&x, &block.norms[0])?, &positions)?;
-            x = (x + attended * config.residual_multiplier)?;
+            x = (x + attended * residual)?;
             let mixed = block.moe.forward(&normed(&x, &block.norms[1])?)?;
-            x = (x + mixed * config.residual_multiplier)?;
+            x = (x + mixed * residual)?;
         }
-        self.head.forward(&normed(&x, &self.norm)?)? / config.logits_scaling
+        self.head.forward(&normed(&x, &self.norm)?)? / config.logits_scaling.unwrap_or(1.0)
     }
 
     /// The mean cross-entropy of each token but the first, given those before it.
@@ -151,49 +169,31 @@ impl Block {
     fn load(
         config: &Config,
         stored: VarBuilder<'_>,
-        trained: &VarMap,
-        is_last: bool,
+        has_head_norms: bool,
+        moe: MoeLayer,
     ) -> Result<Self> {
         let hidden = config.hidden_size;
-        let inner = config.intermediate_size;
-        let experts = config.num_local_experts;
+        let queries = config.num_attention_heads * config.head_size();
+        let keys = config.num_key_value_heads * config.head_size();
         let attention = stored.pp("self_attn");
-        let moe = stored.pp("block_sparse_moe");
-        let get = |shape: &[usize], name: &str, is_trained: bool| {
-            let tensor = moe.get(shape, name)?;
-            if !is_trained {
-                return Ok(tensor);
-            }
-            let key = format!("{}.{name}", moe.prefix());
-            let variable = Var::from_tensor(&tensor)?;
-            trained.data().lock().expect("no thread has panicked").insert(key, variable.clone());
-            Result::Ok(variable.into_inner())
-        };
-        let weights = Weights::new(
-            &get(&[experts, hidden], "router.layer.weight", true)?,
-            &get(&[experts, 2 * inner, hidden], "input_linear.weight", is_last)?,
-            &get(&[experts, hidden, inner], "output_linear.weight", is_last)?,
-        );
-        let layer =
-            LayerConfig::new(hidden, config.num_experts_per_tok, ExpertMap::blocks(experts, 1)?);
-        let shared = config.num_key_value_heads * config.head_size();
-        let linear = |width, name| linear_no_bias(hidden, width, attention.pp(name));
+        let linear = |from, to, name| linear_no_bias(from, to, attention.pp(name));
+        let head_norm = |name| attention.get(config.head_size(), name);
         Ok(Self {
             norms: [
                 stored.get(hidden, "input_layernorm.weight")?,
                 stored.get(hidden, "post_attention_layernorm.weight")?,
             ],
             projections: [
-                linear(hidden, "q_proj")?,
-                linear(shared, "k_proj")?,
-                linear(shared, "v_proj")?,
-                linear(hidden, "o_proj")?,
+                linear(hidden, queries, "q_proj")?,
+                linear(hidden, keys, "k_proj")?,
+                linear(hidden, keys, "v_proj")?,
+                linear(queries, hidden, "o_proj")?,
             ],
-            moe: MoeLayer::new(
-                layer.keep_activations(),
-                weights,
-                RouterOptions::softmax().normalized(),
-            )?,
+            head_norms: match has_head_norms {
+                true => Some([head_norm("q_norm.weight")?, head_norm("k_norm.weight")?]),
+                false => None,
+            },
+            moe,
         })
     }
 
@@ -203,17 +203,23 @@ impl Block {
         let heads = |linear: &Linear| {
             linear.forward(x)?.reshape((batch, length, (), config.head_size()))?.transpose(1, 2)
         };
-        let rotated = |x| candle_nn::rotary_emb::rope_slow(&x, &positions.cos, &positions.sin);
+        let rotated = |mut x, which: usize| {
+            if let Some(norms) = &self.head_norms {
+                x = candle_nn::ops::rms_norm_slow(&x, &norms[which], config.rms_norm_eps)?;
+            }
+            candle_nn::rotary_emb::rope_slow(&x, &positions.cos, &positions.sin)
+        };
         // The queries of one key head lie one below the other.
         let grouped = (batch, config.num_key_value_heads, (), config.head_size());
-        let query = rotated(heads(query)?)?.reshape(grouped)?;
-        let key = rotated(heads(key)?)?.contiguous()?;
-        let scores = (query.matmul(&key.t()?)? * config.attention_multiplier)?;
+        let query = rotated(heads(query)?, 0)?.reshape(grouped)?;
+        let key = rotated(heads(key)?, 1)?.contiguous()?;
+        let scale = config.attention_multiplier.unwrap_or((config.head_size() as f64).powf(-0.5));
+        let scores = (query.matmul(&key.t()?)? * scale)?;
         let weights = candle_nn::ops::softmax(&scores.broadcast_add(&positions.mask)?, D::Minus1)?;
         let attended = weights.matmul(&heads(value)?.contiguous()?)?;
         let attended =
             attended.reshape((batch, (), length, config.head_size()))?.transpose(1, 2)?;
-        output.forward(&attended.reshape(x.shape())?)
+        output.forward(&attended.reshape((batch, length, ()))?)
     }
 }
 

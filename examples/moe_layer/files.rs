@@ -51,3 +51,10 @@ pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     file.persist(path).map_err(|failure| failure.error)?;
     Ok(())
 }
+
+/// Uniform values with a mean of 0 and this standard deviation.
+pub fn random<T: Real>(seed: u64, len: usize, deviation: f32) -> Vec<T> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let width = deviation * 12f32.sqrt();
+    (0..len).map(|_| T::from_f32((rng.f32() - 0.5) * width)).collect()
+}

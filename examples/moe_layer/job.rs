@@ -5,42 +5,41 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use clap::{Parser, ValueEnum};
-use fused_moe::checkpoint::Checkpoint;
 use fused_moe::comm::{Communicator, ThreadComm};
-use fused_moe::layer::{
-    Combine, ExpertsBackward, Fp8Experts, LayerConfig, MoeLayer, Router, SwigluExperts,
-    SwigluPartials,
-};
-use fused_moe::ops::RouterOptions;
-use fused_moe::shard::{ExpertMap, Piece};
-use fused_moe::{Context, ErrorKind, GemmBackend, Matrix, ViewMut, bf16};
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
+use fused_moe::layer::{Combine, LayerConfig};
+use fused_moe::model::{Role, RouteOptions};
+use fused_moe::shard::ExpertMap;
+use fused_moe::{Context, ErrorKind, GemmBackend, Matrix, bf16};
 
-use super::backward::{Backward, RankGrads};
-use super::files::{Real, download, upload, write_whole};
-use super::model::{Model, Weight, random};
+use super::backward;
+use super::files::{Real, download, upload};
+use super::model::Source;
 use super::report::{RankReport, Report, Timing};
-
-const SEEDED_TOKENS: usize = 1024;
+use super::tensors::{Input, write_output};
 
 /// Runs one Mixture-of-Experts layer with its experts dealt out to ranks, each a thread.
 #[derive(Parser)]
 #[command(name = "moe_layer")]
 pub struct Args {
-    /// A Granite MoE model, as a Hugging Face folder or a sharded checkpoint [default: a seeded layer]
+    /// An MoE model, as a Hugging Face folder or a sharded checkpoint [default: a seeded layer]
     #[arg(long, value_name = "DIR", requires = "layer")]
     model: Option<PathBuf>,
     /// Which of the model's layers to run, from 0
     #[arg(long, value_name = "N", requires = "model")]
     layer: Option<usize>,
-    /// A safetensors file whose `input` is [..., hidden]; with `grad_output`, the backward pass runs too [default: seeded tokens]
+    /// A PEFT adapter of the model; only its tensors then train
+    #[arg(long, value_name = "DIR", requires = "model")]
+    adapter: Option<PathBuf>,
+    /// A safetensors file whose `input` is [..., hidden]; with `grad_output`, the backward pass runs too; a layer that routes by token id needs `input_ids` [default: seeded tokens]
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
     /// A safetensors file to get `output` (f32) and `topk_experts` (i32, best first), and any gradients (f32)
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// The type of the weights and the activations
+    /// Send the tokens to the experts in the input's `topk_experts` (i32 or i64)
+    #[arg(long, requires = "input")]
+    replay: bool,
+    /// The type of the weights and the activations; experts that are stored in 4 or 8 bits stay so
     #[arg(long, value_enum, default_value_t = Precision::Bf16)]
     precision: Precision,
     /// The number of ranks; it need not divide the experts
@@ -92,7 +91,7 @@ fn name(value: impl ValueEnum) -> String {
 
 struct Job<'a> {
     args: &'a Args,
-    model: Model,
+    source: Source,
     map: ExpertMap,
     input: Input,
     /// How many GPUs the ranks share; none for the CPU.
@@ -103,28 +102,30 @@ pub fn run(args: &Args) -> Result<Report> {
     ensure!(!args.graph || args.ep == 1, "--graph takes one rank, not --ep {}", args.ep);
     let (gpus, why_cpu) = choose_device(args.device.or(args.graph.then_some(Device::Cuda)))?;
     ensure!(!args.graph || gpus > 0, "--graph needs --device cuda");
-    let model = match args.model.as_ref().zip(args.layer) {
-        Some((folder, layer)) => Model::granite(folder, layer)?,
-        None => Model::seeded(),
+    let source = match args.model.as_ref().zip(args.layer) {
+        Some((folder, layer)) => {
+            Source::open(folder, layer, args.adapter.as_deref(), args.precision == Precision::Fp8)?
+        }
+        None => Source::seeded(),
     };
     if let Some(output) = &args.output {
-        let stored = model.stored.iter().flat_map(|(checkpoint, _)| checkpoint.files());
-        check_output(output, args.input.as_deref().into_iter().chain(stored))?;
+        let adapter = args.adapter.as_ref().map(|folder| folder.join("adapter_model.safetensors"));
+        let stored = source.stored.iter().flat_map(|(model, _)| model.checkpoint().files());
+        check_output(
+            output,
+            [&args.input, &adapter].into_iter().flatten().map(PathBuf::as_path).chain(stored),
+        )?;
     }
     let input = match &args.input {
-        Some(path) => read_input(path, model.hidden)?,
-        None => Input {
-            values: random(0, SEEDED_TOKENS * model.hidden, 1.0),
-            shape: vec![SEEDED_TOKENS, model.hidden],
-            grad_output: None,
-        },
+        Some(path) => Input::read(path, &source, args.replay)?,
+        None => Input::seeded(source.spec.hidden),
     };
-    let map = ExpertMap::blocks(model.experts, args.ep.into())?;
-    let job = Job { args, model, map, input, gpus };
+    let map = ExpertMap::blocks(source.spec.experts, args.ep.into())?;
+    let job = Job { args, source, map, input, gpus };
 
     let ranks = ThreadComm::run(args.ep.into(), |comm| job.run_rank(comm))?;
     if let Some(path) = &args.output {
-        write_output(path, &ranks, &job.input.shape, &job.model)
+        write_output(path, &ranks, &job.input.shape, &job.source)
             .with_context(|| format!("cannot write {path:?}"))?;
     }
     Ok(Report {
@@ -165,59 +166,6 @@ fn check_output<'a>(output: &Path, mut inputs: impl Iterator<Item = &'a Path>) -
     Ok(())
 }
 
-struct Input {
-    /// All ranks' tokens.
-    values: Vec<f32>,
-    shape: Vec<usize>,
-    grad_output: Option<Vec<f32>>,
-}
-
-fn read_input(path: &Path, hidden: usize) -> Result<Input> {
-    let file = Checkpoint::open(path)?;
-    let shape = file.tensor("input")?.shape();
-    ensure!(
-        shape.last() == Some(&hidden),
-        "`input` in {path:?} has shape {shape:?}, expected [..., {hidden}]"
-    );
-    let read = |key| {
-        let found = file.tensor(key)?.shape();
-        ensure!(found == shape, "`{key}` in {path:?} has shape {found:?}, expected {shape:?}");
-        let piece = Piece::whole(shape)?;
-        let mut values = vec![0.0; piece.len()];
-        let len = piece.len();
-        file.read_cast(&Context::cpu(), key, piece, ViewMut::new(&mut values, [1, len])?)?;
-        Ok(values)
-    };
-    let grad_output =
-        file.tensor("grad_output").is_ok().then(|| read("grad_output")).transpose()?;
-    Ok(Input { values: read("input")?, shape: shape.to_vec(), grad_output })
-}
-
-fn write_output(path: &Path, ranks: &[RankReport], shape: &[usize], model: &Model) -> Result<()> {
-    let output = ranks.iter().flat_map(|rank| &rank.output).copied().collect();
-    let mut floats: Vec<(_, _, Vec<f32>)> = vec![("output", shape.to_vec(), output)];
-    if let Some(grads) = ranks.iter().map(|rank| rank.grads.as_ref()).collect::<Option<Vec<_>>>() {
-        let join = |part: fn(&RankGrads) -> &Vec<f32>| {
-            grads.iter().flat_map(|&rank| part(rank)).copied().collect()
-        };
-        floats.extend([
-            ("grad_input", shape.to_vec(), join(|rank| &rank.input)),
-            ("grad_router", vec![model.experts, model.hidden], join(|rank| &rank.router)),
-            ("grad_input_linear_norms", vec![model.experts], join(|rank| &rank.norms[0])),
-            ("grad_output_linear_norms", vec![model.experts], join(|rank| &rank.norms[1])),
-        ]);
-    }
-    let ids: Vec<i32> = ranks.iter().flat_map(|rank| &rank.ids).copied().collect();
-    let ids_shape = [&shape[..shape.len() - 1], &[model.topk]].concat();
-    let mut tensors =
-        vec![("topk_experts", TensorView::new(Dtype::I32, ids_shape, bytemuck::cast_slice(&ids))?)];
-    for (name, shape, values) in &floats {
-        let bytes = bytemuck::cast_slice(values);
-        tensors.push((*name, TensorView::new(Dtype::F32, shape.clone(), bytes)?));
-    }
-    write_whole(path, &safetensors::serialize(tensors, None)?)
-}
-
 fn time(ctx: &Context, mut work: impl FnMut() -> fused_moe::Result<()>) -> Result<Duration> {
     ctx.wait()?;
     let start = Instant::now();
@@ -234,21 +182,10 @@ impl Job<'_> {
             !self.args.graph || ctx.gemm_backend() != Some(GemmBackend::Cublas),
             "--graph cannot hold cuBLAS's GEMMs, which wait for the counts: set FUSED_MOE_GEMM=mma"
         );
-        let own = self.map.experts_of(comm.rank());
-        if self.args.precision == Precision::F32 {
-            let [gate_up, down] = self.load_experts::<f32>(ctx, own)?;
-            return self.run_layer(ctx, comm, &SwigluExperts::new(&gate_up, &down)?);
-        }
-        let [gate_up, down] = self.load_experts::<bf16>(ctx, own)?;
-        let experts = SwigluExperts::new(&gate_up, &down)?;
         match self.args.precision {
-            Precision::Fp8 => self.run_layer(ctx, comm, &Fp8Experts::new(ctx, &experts)?),
-            _ => self.run_layer(ctx, comm, &experts),
+            Precision::F32 => self.run_block::<f32>(ctx, comm),
+            _ => self.run_block::<bf16>(ctx, comm),
         }
-    }
-
-    fn load_experts<T: Real>(&self, ctx: &Context, own: &[usize]) -> Result<[Matrix<T>; 2]> {
-        Ok([self.model.load(ctx, Weight::GateUp, own)?, self.model.load(ctx, Weight::Down, own)?])
     }
 
     fn config(&self) -> LayerConfig {
@@ -256,9 +193,8 @@ impl Job<'_> {
             CombineArg::Ordered => Combine::Ordered,
             CombineArg::PerRank => Combine::PerRank,
         };
-        let mut config =
-            LayerConfig::new(self.model.hidden, self.model.topk, self.map.clone()).combine(combine);
-        if self.args.precision == Precision::Fp8 {
+        let mut config = self.source.spec.layer_config(self.map.clone()).combine(combine);
+        if self.args.precision == Precision::Fp8 && !self.source.is_packed() {
             config = config.fp8();
         }
         match self.args.subbatch_rows {
@@ -268,38 +204,37 @@ impl Job<'_> {
         }
     }
 
-    fn run_layer<T: Real>(
-        &self,
-        ctx: &Context,
-        comm: &mut ThreadComm,
-        experts: &impl ExpertsBackward<T, Partials = SwigluPartials<T>>,
-    ) -> Result<RankReport> {
-        let hidden = self.model.hidden;
-        let Input { values: input, grad_output, .. } = &self.input;
-        let rank = comm.rank();
+    fn run_block<T: Real>(&self, ctx: &Context, comm: &mut ThreadComm) -> Result<RankReport> {
+        let hidden = self.source.spec.hidden;
+        let Input { values, grad_output, recorded, token_ids, .. } = &self.input;
         let ranks = comm.ranks();
-        let first = |rank: usize| input.len() / hidden * rank / ranks;
-        let x = upload::<T>(ctx, &input[first(rank) * hidden..first(rank + 1) * hidden], hidden)?;
+        let first = |rank: usize| values.len() / hidden * rank / ranks;
+        let own = first(comm.rank())..first(comm.rank() + 1);
+        let own_rows =
+            |all: &Vec<f32>| upload::<T>(ctx, &all[own.start * hidden..own.end * hidden], hidden);
+        let own_ids = |all: &Option<Vec<i64>>, cols: usize| {
+            let upload = |all: &Vec<i64>| {
+                Matrix::from_slice(ctx, &all[own.start * cols..own.end * cols], [own.len(), cols])
+            };
+            all.as_ref().map(upload).transpose()
+        };
+        let x = own_rows(values)?;
+        let dout = grad_output.as_ref().map(own_rows).transpose()?;
+        let recorded = own_ids(recorded, self.source.spec.topk)?;
+        let token_ids = own_ids(token_ids, 1)?;
+        let route = recorded.iter().fold(RouteOptions::default(), RouteOptions::replay);
+        let route = token_ids.iter().fold(route, RouteOptions::token_ids);
+
+        let mut block = self.source.load::<T>(ctx, comm, self.config())?;
         let mut out = Matrix::zeros(ctx, x.shape())?;
-
-        let all_experts: Vec<_> = (0..self.model.experts).collect();
-        let gate = self.model.load::<T>(ctx, Weight::Router, &all_experts)?;
-        let router = Router::new(&gate, RouterOptions::softmax().normalized());
-        let layer = MoeLayer::new(ctx, comm, self.config())?;
-
-        let tokens = &Vec::from_iter((0..ranks).map(|rank| first(rank + 1) - first(rank)));
-        let backward = grad_output.as_ref().map(|grad_output| Backward {
-            model: &self.model,
-            input,
-            grad_output,
-            tokens,
-        });
-        let buffers = backward.as_ref().map(|pass| pass.buffers::<T>(ctx, rank, experts.count()));
-        let mut buffers = buffers.transpose()?;
+        let mut dx = Matrix::zeros(ctx, x.shape())?;
+        if dout.is_some() {
+            block.zero_gradients(ctx)?;
+        }
         let mut step = || {
-            let saved = layer.forward(ctx, comm, &router, experts, &x, &mut out)?;
+            let saved = block.forward(ctx, comm, &x, &mut out, route)?;
             let dlogits =
-                buffers.as_mut().map(|to| to.fill(ctx, comm, &layer, &router, experts, &saved));
+                dout.as_ref().map(|dout| block.backward(ctx, comm, &saved, &x, dout, &mut dx));
             Ok((saved, dlogits.transpose()?))
         };
         let (graph, (saved, dlogits)) = match self.args.graph {
@@ -307,23 +242,23 @@ impl Job<'_> {
             true => unsafe { ctx.capture(step) }.map(|(graph, results)| (Some(graph), results))?,
             false => (None, step()?),
         };
-        // SAFETY: the layer, the weights and all buffers live until this function returns.
+        // SAFETY: the block and all buffers live until this function returns.
         let replay = || graph.as_ref().map_or(Ok(()), |graph| unsafe { graph.replay() });
         replay()?;
 
         let device = ctx.device_name().to_owned();
         let output = download(ctx, &out)?;
         let ids = saved.routing.ids.to_vec(ctx)?;
-        let expert_tokens = saved.dispatched.expert_tokens().to_vec();
-        let mut grads = None;
-        if let (Some(backward), Some(buffers), Some(dlogits)) = (&backward, &buffers, dlogits) {
-            grads = Some(backward.finish(ctx, comm, &layer, buffers, &dlogits)?);
-        }
+        let expert_tokens = saved.dispatched().expert_tokens().to_vec();
+        let tokens = Vec::from_iter((0..ranks).map(|rank| first(rank + 1) - first(rank)));
+        let collect =
+            |dlogits| backward::collect(ctx, comm, &mut block, &dx, &dlogits, values, &tokens);
+        let grads = dlogits.map(collect).transpose()?;
         drop(saved);
 
         let mut timing = None;
         if !device.contains("simulator") {
-            let mut forward = || layer.forward(ctx, comm, &router, experts, &x, &mut out).map(drop);
+            let mut forward = || block.forward(ctx, comm, &x, &mut out, route).map(drop);
             // A first pass pays for scratch memory and library handles.
             forward()?;
             let whole = time(ctx, &mut forward)?;
@@ -336,17 +271,22 @@ impl Job<'_> {
     }
 
     fn describe_layer(&self) -> String {
-        let Model { hidden, inner, experts, topk, .. } = self.model;
+        let spec = &self.source.spec;
+        let [hidden, experts, topk] = [spec.hidden, spec.experts, spec.topk];
+        let inner = spec.tensor(Role::Down).map_or(0, |down| down.shape[2]);
+        let packed = if self.source.is_packed() { ", frozen in 4 or 8 bits" } else { "" };
         let source = match self.args.model.as_ref().zip(self.args.layer) {
             Some((folder, layer)) => format!("{layer} of {folder:?}"),
             None => "seeded".into(),
         };
-        format!("{source}: {experts} experts, top-{topk}, hidden size {hidden}, inner size {inner}")
+        format!(
+            "{source}: {experts} experts, top-{topk}, hidden size {hidden}, inner size {inner}{packed}"
+        )
     }
 
     fn describe_run(&self) -> String {
         let Args { precision, ep, combine, subbatch_rows, graph, .. } = *self.args;
-        let tokens = self.input.values.len() / self.model.hidden;
+        let tokens = self.input.values.len() / self.source.spec.hidden;
         let plural = if ep == 1 { "" } else { "s" };
         let batches = subbatch_rows
             .map_or("no sub-batches".into(), |rows| format!("sub-batches of {rows} rows"));

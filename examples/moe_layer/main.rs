@@ -7,6 +7,7 @@ mod job;
 mod message;
 mod model;
 mod report;
+mod tensors;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -7,10 +7,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 
-use super::memory::{borrow_some, storage_key, tensor_id};
-use super::state::{exclusively, variables_of, write_variables};
-use super::{Borrowed, Ranks, context, ensure, lock};
-use crate::interop::{self, Variables};
+use super::memory::{read_all, storage_key, tensor_id};
+use super::state::{variables_of, write_variables};
+use super::{Ranks, context, ensure, lock};
+use crate::interop::{self, Variables, exclusively};
 use crate::optim::{Options, Report};
 use crate::{Dyn, View};
 
@@ -50,7 +50,7 @@ impl AdamW {
     /// share gets those of the first replica. In each step, gradients are **added** over the ranks
     /// that hold the variable, so divide each rank's loss by the tokens of all ranks.
     pub fn on_ranks(ranks: &Ranks, variables: &VarMap, params: ParamsAdamW) -> Result<Self> {
-        ranks.job.abort_on_error(|| Self::of(ranks, &variables_of(variables), params))
+        ranks.abort_on_error(|| Self::of(ranks, &variables_of(variables), params))
     }
 
     fn of(ranks: &Ranks, all: &Variables<Var>, params: ParamsAdamW) -> Result<Self> {
@@ -59,7 +59,7 @@ impl AdamW {
         let ctx = context(variables.first().map_or(&Device::Cpu, |first| first.device()))?;
         let max_norm = f32::INFINITY;
         let core = write_variables(all.list(), |data| {
-            Ok(interop::AdamW::new(&ctx, &ranks.job, all, data, &options(&params, max_norm))?)
+            Ok(interop::AdamW::new(&ctx, ranks, all, data, &options(&params, max_norm))?)
         })?;
         Ok(Self { ranks: ranks.clone(), variables, params, max_norm, core: core.into() })
     }
@@ -123,10 +123,9 @@ impl AdamW {
             let is_written = written.contains(&storage_key(&gradient));
             if is_written { gradient.force_contiguous() } else { gradient.contiguous() }.map(Some)
         };
-        self.ranks.job.abort_on_error(|| {
+        self.ranks.abort_on_error(|| {
             let tensors = self.variables.iter().map(contiguous).collect::<Result<Vec<_>>>()?;
-            let borrowed = tensors.iter().map(borrow_some).collect::<Result<Vec<_>>>()?;
-            work(&Vec::from_iter(borrowed.iter().map(|own| own.as_ref().map(Borrowed::untyped))))
+            read_all(tensors.iter().map(Option::as_ref), |gradients| Ok(work(gradients)))?
         })
     }
 }
@@ -151,7 +150,7 @@ impl Optimizer for AdamW {
     }
 
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.step(&self.ranks.job.abort_on_error(|| super::backward(loss))?)
+        self.step(&self.ranks.abort_on_error(|| super::backward(loss))?)
     }
 
     fn learning_rate(&self) -> f64 {

@@ -95,10 +95,29 @@ impl Node {
     ) -> Result<Tensor> {
         a.apply_op3(b, c, Self { name, result: Mutex::new(Some(output.finish()?)), backward })
     }
+}
 
-    fn elsewhere(&self) -> candle_core::Error {
-        argument_error(format!("{}: the inputs are not on the device of the result", self.name))
-    }
+/// Defines the forward pass on one device, which only hands over the finished result.
+macro_rules! give_result {
+    ($name:ident, $Device:ident, $S:ty) => {
+        fn $name(
+            &self,
+            _: &$S,
+            _: &Layout,
+            _: &$S,
+            _: &Layout,
+            _: &$S,
+            _: &Layout,
+        ) -> Result<($S, Shape)> {
+            let Some((Storage::$Device(storage), shape)) = lock(&self.result).take() else {
+                return Err(argument_error(format!(
+                    "{}: the inputs are on several devices",
+                    self.name
+                )));
+            };
+            Ok((storage, shape))
+        }
+    };
 }
 
 impl CustomOp3 for Node {
@@ -106,35 +125,8 @@ impl CustomOp3 for Node {
         self.name
     }
 
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        match lock(&self.result).take() {
-            Some((Storage::Cpu(storage), shape)) => Ok((storage, shape)),
-            _ => Err(self.elsewhere()),
-        }
-    }
-
-    fn cuda_fwd(
-        &self,
-        _: &CudaStorage,
-        _: &Layout,
-        _: &CudaStorage,
-        _: &Layout,
-        _: &CudaStorage,
-        _: &Layout,
-    ) -> Result<(CudaStorage, Shape)> {
-        match lock(&self.result).take() {
-            Some((Storage::Cuda(storage), shape)) => Ok((storage, shape)),
-            _ => Err(self.elsewhere()),
-        }
-    }
+    give_result!(cpu_fwd, Cpu, CpuStorage);
+    give_result!(cuda_fwd, Cuda, CudaStorage);
 
     fn bwd(
         &self,

@@ -13,7 +13,7 @@ pub fn context(device: &Device) -> Result<Context> {
     match device {
         Device::Cpu => Ok(interop::cpu_context()?),
         #[cfg(feature = "candle-cuda")]
-        Device::Cuda(device) => Ok(interop::thread_context(device.cuda_stream())?),
+        Device::Cuda(device) => Ok(crate::cudarc_0_19::thread_context(device.cuda_stream())?),
         _ => Err(unsupported(device)),
     }
 }

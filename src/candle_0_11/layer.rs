@@ -2,14 +2,18 @@
 
 use candle_core::{DType, Module, Result, Tensor};
 
-use super::autograd::record;
-use super::memory::{Output, cast, expect_float, in_rows, leading, tensor_id, typed};
+use super::autograd::{Gradients, record};
+use super::memory::{
+    Output, cast, expect_float, in_rows, leading, read, read_all, tensor_id, typed,
+};
 use super::storage::element_type;
-use super::{Ranks, RouterOptions, Routing, Weights, argument_error, borrow, context, ensure, ops};
-use crate::interop::{DynLayer, ExpertInputs, ExpertLoad, expect_same_tokens};
-use crate::layer::{ExpertGrads, LayerConfig};
+use super::{Ranks, RouterOptions, Routing, Weights, argument_error, context, ensure, ops};
+use crate::interop::{DynLayer, ExpertInputs, expect_same_tokens};
+use crate::layer::LayerConfig;
+use crate::model::{ByRole, ExpertLoad, Role};
+use crate::{Dyn, View, ViewMut};
 
-/// A Mixture-of-Experts block with SwiGLU experts: [the crate's layer](crate::layer::MoeLayer) with its weights, as a candle
+/// A Mixture-of-Experts block, with SwiGLU experts or [a published model's](Self::from_pretrained), as a candle
 /// [`Module`] from `[.., H]` to `[.., H]`. Clones share the weights.
 ///
 /// The tokens, the router and the experts get gradients. Routing stays on the device: on one rank,
@@ -17,10 +21,12 @@ use crate::layer::{ExpertGrads, LayerConfig};
 /// quantises the weights in every forward pass, so it never computes with stale ones.
 #[derive(Clone, Debug)]
 pub struct MoeLayer {
-    ranks: Ranks,
-    core: DynLayer,
-    weights: Weights,
-    options: RouterOptions,
+    pub(super) ranks: Ranks,
+    pub(super) core: DynLayer,
+    pub(super) weights: Weights,
+    /// The weights, and what a published block has besides.
+    pub(super) tensors: ByRole<Tensor>,
+    pub(super) options: RouterOptions,
 }
 
 impl MoeLayer {
@@ -38,26 +44,19 @@ impl MoeLayer {
         weights: Weights,
         options: RouterOptions,
     ) -> Result<Self> {
-        ranks.job.abort_on_error(|| {
+        ranks.abort_on_error(|| {
             expect_float("MoeLayer", "down", weights.down.dtype())?;
             let ctx = context(weights.down.device())?;
-            let core =
-                DynLayer::new(&ctx, &ranks.job, config, element_type(weights.down.dtype())?)?;
-            weights.check(core.expert_count(), core.expert_share(&[])?.len(), core.hidden())?;
-            for (name, tensor) in weights.named() {
-                ensure!(
-                    tensor.is_variable() || !tensor.track_op(),
-                    "MoeLayer: `{name}` is computed from variables, and would not follow them: \
-                     detach it here, and give it to `with_weights` in each step"
-                );
+            let inner = weights.down.dims().last().copied().unwrap_or(0);
+            let dtype = element_type(weights.down.dtype())?;
+            let core = DynLayer::swiglu(&ctx, ranks, inner, config, dtype)?;
+            weights.check(&core)?;
+            let mut tensors = ByRole::default();
+            for ((_, tensor), spec) in weights.named().into_iter().zip(&core.spec().tensors) {
+                core.declare(spec, tensor_id(tensor))?;
+                tensors.insert(spec.role, tensor.clone());
             }
-            if ranks.count() > 1 {
-                ranks.set_copy(&weights.router)?;
-                for experts in [&weights.gate_up, &weights.down] {
-                    ranks.set_share(experts, core.expert_share(&experts.dims()[1..])?)?;
-                }
-            }
-            Ok(Self { ranks: ranks.clone(), core, weights, options })
+            Ok(Self { ranks: ranks.clone(), core, weights, tensors, options })
         })
     }
 
@@ -68,7 +67,7 @@ impl MoeLayer {
     /// this rank's [share](Ranks::set_share), or as a [copy](Ranks::set_copy), whose gradients are
     /// added over the ranks.
     pub fn with_weights(&self, weights: Weights) -> Result<Self> {
-        self.ranks.job.abort_on_error(|| {
+        self.ranks.abort_on_error(|| {
             for ((name, new), (_, old)) in weights.named().into_iter().zip(self.weights.named()) {
                 let fits = (new.dims(), new.dtype()) == (old.dims(), old.dtype());
                 ensure!(
@@ -77,26 +76,40 @@ impl MoeLayer {
                 );
                 let sources = new.sorted_nodes().into_iter().filter(|node| node.is_variable());
                 for variable in sources.filter(|_| name != "router") {
-                    self.ranks.job.expect_declared(name, &tensor_id(variable))?;
+                    self.ranks.expect_declared(name, &tensor_id(variable))?;
                 }
             }
-            Ok(Self { weights, ..self.clone() })
+            let mut tensors = self.tensors.clone();
+            for (role, (_, new)) in
+                [Role::Router, Role::GateUp, Role::Down].into_iter().zip(weights.named())
+            {
+                tensors.insert(role, new.clone());
+            }
+            Ok(Self { weights, tensors, ..self.clone() })
         })
     }
 
-    /// The tensors that it was made with.
+    /// The tensors that it was made with. Experts that are frozen in 4 or 8 bits are empty here.
     pub fn weights(&self) -> &Weights {
         &self.weights
+    }
+
+    /// Those of its router, to add to for [`route_with`](Self::route_with).
+    pub fn router_options(&self) -> RouterOptions {
+        self.options.clone()
     }
 
     /// Chooses the experts of the tokens `x` `[.., H]`. No other rank takes part.
     ///
     /// Tokens whose u8 in `padding` is **nonzero** go to no expert, so their output is zero.
     pub fn route(&self, x: &Tensor, padding: Option<&Tensor>) -> Result<Routing> {
-        self.ranks.job.abort_on_error(|| {
-            let logits = self.logits(self.tokens("route", x)?)?;
-            let options = padding.map(|mask| self.options.clone().padding(mask));
-            ops::router(&logits, self.core.topk(), options.as_ref().unwrap_or(&self.options))
+        self.route_with(x, &padding.into_iter().fold(self.router_options(), RouterOptions::padding))
+    }
+
+    /// The same with other options, such as ids to [replay](RouterOptions::replay).
+    pub fn route_with(&self, x: &Tensor, options: &RouterOptions) -> Result<Routing> {
+        self.ranks.abort_on_error(|| {
+            ops::router(&self.logits(self.tokens("route", x)?)?, self.core.spec().topk, options)
         })
     }
 
@@ -106,7 +119,7 @@ impl MoeLayer {
     /// `ids` `[.., K]` of u32 and `weights` of f32 come from [`route`](Self::route), or from a
     /// router of your own. On a GPU it waits until they have been checked.
     pub fn run_experts(&self, x: &Tensor, ids: &Tensor, weights: &Tensor) -> Result<Tensor> {
-        self.ranks.job.abort_on_error(|| self.experts(x, ids, weights, false))
+        self.ranks.abort_on_error(|| self.experts(x, ids, weights, false))
     }
 
     /// `[E]` of u32: how many tokens chose each expert in these routings, on all ranks. All ranks
@@ -124,7 +137,7 @@ impl MoeLayer {
     /// It is this rank's part of the loss of all ranks' tokens, so add it as it is.
     pub fn aux_loss(&self, routing: &Routing, coefficient: f32) -> Result<Tensor> {
         let (load, counts) = self.load([routing])?;
-        let options = load.aux_loss_options(self.options.score, coefficient);
+        let options = load.aux_loss_options(0, self.options.plain.score(), coefficient);
         ops::aux_loss(&routing.logits, &counts, options, routing.padding.as_ref())
     }
 
@@ -143,17 +156,16 @@ impl MoeLayer {
         ops::update_bias(&counts, self.options.bias.as_ref().ok_or_else(none)?, rate)
     }
 
-    fn load<'a>(
+    pub(super) fn load<'a>(
         &self,
         routings: impl IntoIterator<Item = &'a Routing>,
     ) -> Result<(ExpertLoad, Tensor)> {
-        self.ranks.job.abort_on_error(|| {
-            let ids =
-                routings.into_iter().map(|own| borrow(&own.ids)).collect::<Result<Vec<_>>>()?;
-            let ids = ids.iter().map(|ids| ids.untyped().reinterpret());
-            let load = self.core.count_experts(&ids.collect::<crate::Result<Vec<_>>>()?)?;
-            let counts =
-                load.counts().iter().map(|&count| u32::try_from(count).unwrap_or(u32::MAX));
+        self.ranks.abort_on_error(|| {
+            let ids = routings.into_iter().map(|routing| Some(&routing.ids));
+            let load = read_all(ids, |ids| {
+                self.core.count_experts(&Vec::from_iter(ids.iter().flatten().copied()))
+            })?;
+            let counts = load.counts().iter().map(|&count| count.try_into().unwrap_or(u32::MAX));
             let counts = Tensor::from_iter(counts, self.weights.router.device())?;
             Ok((load, counts))
         })
@@ -161,7 +173,7 @@ impl MoeLayer {
 
     fn tokens(&self, op: &str, x: &Tensor) -> Result<Tensor> {
         let shape = x.dims();
-        let hidden = self.core.hidden();
+        let hidden = self.core.spec().hidden;
         ensure!(
             x.rank() >= 2 && shape.last() == Some(&hidden),
             "{op}: `x` has shape {shape:?}, expected [.., {hidden}]"
@@ -172,25 +184,25 @@ impl MoeLayer {
         typed(op, "x", x, self.weights.down.dtype())
     }
 
+    /// The tensors that make the logits, or else all others.
+    fn stage(&self, makes_logits: bool) -> Result<Stage> {
+        let wanted = self.tensors.iter().filter(|(role, _)| role.makes_logits() == makes_logits);
+        wanted.map(|(role, tensor)| Ok((role, in_rows(tensor)?))).collect::<Result<_>>().map(Stage)
+    }
+
     fn logits(&self, x: Tensor) -> Result<Tensor> {
-        let router = in_rows(&self.weights.router)?;
-        let mut logits = Output::per_row(&x, DType::F32, self.core.expert_count())?;
-        self.core.logits(borrow(&x)?.untyped(), borrow(&router)?.untyped(), logits.view()?)?;
+        let stage = self.stage(true)?;
+        let mut logits = Output::per_row(&x, DType::F32, self.core.spec().experts)?;
+        let out = logits.view()?;
+        stage.read([&x], |tensors, [x]| self.core.logits(tensors, x, out))?;
 
         let core = self.core.clone();
-        record("route", logits, &[x.clone(), router.clone()], move |dlogits| {
-            let dlogits = borrow(dlogits)?;
-            let dx = x.track_op().then(|| {
-                let mut dx = Output::like(&x)?.zeroed()?;
-                core.logits_dgrad(dlogits.view()?, borrow(&router)?.untyped(), dx.untyped())?;
-                dx.tensor()
-            });
-            let drouter = router.track_op().then(|| {
-                let mut sum = zeros_for(&router)?;
-                core.logits_wgrad(dlogits.view()?, borrow(&x)?.untyped(), sum.view()?)?;
-                cast(&sum.tensor()?, router.dtype())
-            });
-            Ok(vec![dx.transpose()?, drouter.transpose()?])
+        record("route", logits, &stage.inputs([&x]), move |dlogits| {
+            let mut dx = x.track_op().then(|| Output::like(&x)?.zeroed()).transpose()?;
+            let rest = stage.gradients([&x, dlogits], |tensors, views, grads| {
+                core.logits_bwd(tensors, views, dx.as_mut().map(Output::untyped), grads)
+            })?;
+            Ok([vec![dx.map(Output::tensor).transpose()?], rest].concat())
         })
     }
 
@@ -207,67 +219,75 @@ impl MoeLayer {
         let weights = typed(OP, "weights", weights, DType::F32)?;
         expect_same_tokens(OP, "ids", leading(&ids), leading(&x))?;
         expect_same_tokens(OP, "weights", leading(&weights), leading(&x))?;
-        let inputs = [x, weights, in_rows(&self.weights.gate_up)?, in_rows(&self.weights.down)?];
-        let mut y = Output::like(&inputs[0])?;
-        let saved = {
-            let ids = borrow(&ids)?;
-            let [x, weights, gate_up, down] = inputs.each_ref().map(borrow);
-            let x = x?;
-            let weights = weights?;
-            let gate_up = gate_up?;
-            let down = down?;
-            let inputs = ExpertInputs {
-                x: x.untyped(),
-                ids: ids.untyped().reinterpret()?,
-                ids_are_valid,
-                weights: weights.view()?,
-                experts: [gate_up.untyped(), down.untyped()],
-            };
-            self.core.experts(inputs, y.untyped())?
-        };
+        let stage = self.stage(false)?;
+        let mut y = Output::like(&x)?;
+        let saved = stage.read([&x, &ids, &weights], |tensors, [x, ids, weights]| {
+            self.core.experts(tensors, ExpertInputs { x, ids, ids_are_valid, weights }, y.untyped())
+        })?;
 
-        let job = self.ranks.job.clone();
-        record(OP, y, &inputs.clone(), move |dy| {
-            job.abort_on_error(|| {
-                let [x, weights, gate_up, down] = &inputs;
-                let is_trained = gate_up.track_op() || down.track_op();
-                let mut sums =
-                    if is_trained { vec![zeros_for(gate_up)?, zeros_for(down)?] } else { vec![] };
-                let grads = match &mut sums[..] {
-                    [gate_up, down] => Some(ExpertGrads::new(gate_up.view()?, down.view()?)?),
-                    _ => None,
-                };
-                let mut dx = Output::like(x)?;
-                let mut dweights = Output::like(weights)?;
-                let experts = [borrow(gate_up)?, borrow(down)?];
-                let experts = experts.each_ref().map(|stack| stack.untyped());
-                saved.backward(
-                    borrow(dy)?.untyped(),
-                    experts,
-                    dx.untyped(),
-                    dweights.view()?,
-                    grads,
-                )?;
-
-                let mut gradients = vec![Some(dx.tensor()?), Some(dweights.tensor()?), None, None];
-                for (gradient, sum) in gradients[2..].iter_mut().zip(sums) {
-                    *gradient = Some(cast(&sum.tensor()?, down.dtype())?);
-                }
-                Ok(gradients)
+        let ranks = self.ranks.clone();
+        record(OP, y, &stage.inputs([&x, &weights]), move |dy| {
+            ranks.abort_on_error(|| {
+                let mut dx = Output::like(&x)?;
+                let mut dweights = Output::like(&weights)?;
+                let rest = stage.gradients([&x, dy], |tensors, views, grads| {
+                    saved.backward(tensors, views, dx.untyped(), dweights.untyped().typed()?, grads)
+                })?;
+                Ok([vec![Some(dx.tensor()?), Some(dweights.tensor()?)], rest].concat())
             })
         })
     }
 }
 
-/// Weight gradients are added up in f32, whatever the weight's type.
-fn zeros_for(weight: &Tensor) -> Result<Output> {
-    Output::new(weight.device(), DType::F32, weight.shape())?.zeroed()
+/// The block's tensors that one node of the graph reads.
+struct Stage(Vec<(Role, Tensor)>);
+
+type Views<'a> = ByRole<View<'a, Dyn>>;
+
+impl Stage {
+    fn tracked(&self) -> impl Iterator<Item = &(Role, Tensor)> {
+        self.0.iter().filter(|(_, tensor)| tensor.track_op())
+    }
+
+    /// The inputs of its node: `first`, and the tensors that need a gradient.
+    fn inputs<const N: usize>(&self, first: [&Tensor; N]) -> Vec<Tensor> {
+        first.into_iter().chain(self.tracked().map(|(_, tensor)| tensor)).cloned().collect()
+    }
+
+    fn read<const N: usize, R>(
+        &self,
+        others: [&Tensor; N],
+        work: impl FnOnce(Views<'_>, [View<'_, Dyn>; N]) -> crate::Result<R>,
+    ) -> Result<R> {
+        read_all(self.0.iter().map(|(_, tensor)| Some(tensor)), |views| {
+            let views = self.0.iter().zip(views.iter().flatten()).map(|(own, view)| (own.0, *view));
+            Ok(read(others, |others| work(views.collect(), others)))
+        })?
+    }
+
+    /// Has `add` sum the gradients that are needed in f32, and gives them in their tensors' types.
+    fn gradients(
+        &self,
+        others: [&Tensor; 2],
+        add: impl FnOnce(Views<'_>, [View<'_, Dyn>; 2], ByRole<ViewMut<'_, f32>>) -> crate::Result<()>,
+    ) -> Result<Gradients> {
+        let zeros = self
+            .tracked()
+            .map(|(_, own)| Output::new(own.device(), DType::F32, own.shape())?.zeroed());
+        let mut sums = zeros.collect::<Result<Vec<_>>>()?;
+        let grads = self.tracked().zip(&mut sums).map(|((role, _), sum)| Ok((*role, sum.view()?)));
+        let grads = grads.collect::<Result<_>>()?;
+        self.read(others, |tensors, others| add(tensors, others, grads))?;
+        let cast =
+            self.tracked().zip(sums).map(|((_, own), sum)| cast(&sum.tensor()?, own.dtype()));
+        cast.map(|gradient| gradient.map(Some)).collect()
+    }
 }
 
 impl Module for MoeLayer {
     /// [`route`](Self::route) and then [`run_experts`](Self::run_experts).
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let Routing { ids, weights, .. } = self.route(x, None)?;
-        self.ranks.job.abort_on_error(|| self.experts(x, &ids, &weights, true))
+        self.ranks.abort_on_error(|| self.experts(x, &ids, &weights, true))
     }
 }

@@ -29,11 +29,8 @@ pub(super) fn in_rows(tensor: &Tensor) -> Result<Tensor> {
 /// Checks that an argument has rows of f32 or bf16, and gives it [`in_rows`].
 pub(super) fn floats(op: &str, name: &str, tensor: &Tensor) -> Result<Tensor> {
     expect_float(op, name, tensor.dtype())?;
-    ensure!(
-        tensor.rank() >= 2,
-        "{op}: `{name}` has shape {:?}, expected two axes or more",
-        tensor.dims()
-    );
+    let shape = tensor.dims();
+    ensure!(shape.len() >= 2, "{op}: `{name}` has shape {shape:?}, expected two axes or more");
     in_rows(tensor)
 }
 
@@ -55,16 +52,6 @@ pub(super) fn leading(tensor: &Tensor) -> &[usize] {
     tensor.dims().split_last().map_or(&[], |(_, leading)| leading)
 }
 
-/// Checks an optional argument's type, and gives it as one column.
-pub(super) fn column(
-    op: &str,
-    name: &str,
-    tensor: Option<&Tensor>,
-    dtype: DType,
-) -> Result<Option<Tensor>> {
-    tensor.map(|tensor| typed(op, name, &tensor.flatten_all()?, dtype)).transpose()
-}
-
 /// A tensor that is lent to ops. candle's writes to it wait meanwhile.
 pub struct Borrowed<'a> {
     view: View<'a, Dyn>,
@@ -80,8 +67,24 @@ pub fn borrow(tensor: &Tensor) -> Result<Borrowed<'_>> {
     Ok(Borrowed { view, storage })
 }
 
-pub(super) fn borrow_some(tensor: &Option<Tensor>) -> Result<Option<Borrowed<'_>>> {
-    tensor.as_ref().map(borrow).transpose()
+/// Lends tensors to `work` for reading.
+pub(super) fn read<const N: usize, R>(
+    tensors: [&Tensor; N],
+    work: impl FnOnce([View<'_, Dyn>; N]) -> crate::Result<R>,
+) -> Result<R> {
+    read_all(tensors.map(Some), |views| {
+        work(std::array::from_fn(|at| views[at].expect("it was given")))
+    })
+}
+
+/// The same for any number, of which some may be absent.
+pub(super) fn read_all<'a, R>(
+    tensors: impl IntoIterator<Item = Option<&'a Tensor>>,
+    work: impl FnOnce(&[Option<View<'_, Dyn>>]) -> crate::Result<R>,
+) -> Result<R> {
+    let borrowed = tensors.into_iter().map(|tensor| tensor.map(borrow).transpose());
+    let borrowed = borrowed.collect::<Result<Vec<_>>>()?;
+    Ok(work(&Vec::from_iter(borrowed.iter().map(|own| own.as_ref().map(Borrowed::untyped))))?)
 }
 
 impl Borrowed<'_> {
@@ -154,11 +157,10 @@ pub(super) fn write<R>(
     let mut order = Vec::from_iter(tensors.iter().map(|tensor| storage_key(tensor)).zip(0..));
     order.sort_unstable();
     if let Some(pair) = order.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-        let first = pair[0].1;
-        let second = pair[1].1;
-        return Err(argument_error(format!(
-            "tensors {first} and {second} are both written, but share their storage"
-        )));
+        let [first, second] = [pair[0].1, pair[1].1];
+        let cause =
+            format!("tensors {first} and {second} are both written, but share their storage");
+        return Err(argument_error(cause));
     }
     let order = Vec::from_iter(order.into_iter().map(|(_, at)| (at, tensors[at])));
     let mut work = Some(work);
@@ -278,34 +280,6 @@ macro_rules! with_float {
     };
 }
 pub(super) use with_float;
-
-/// Evaluates an expression with `$view` as the signed form of borrowed ids or counts.
-macro_rules! with_indices {
-    ($op:expr, $name:expr, $borrowed:expr, $view:ident => $body:expr) => {
-        match $borrowed.untyped().dtype() {
-            $crate::DType::U32 | $crate::DType::I32 => {
-                let $view = $borrowed.untyped().reinterpret::<i32>()?;
-                $body
-            }
-            $crate::DType::I64 => {
-                let $view = $borrowed.view::<i64>()?;
-                $body
-            }
-            other => {
-                let message = format!("{}: `{}` is {other}, expected u32, i32 or i64", $op, $name);
-                return Err($crate::candle_0_11::argument_error(message));
-            }
-        }
-    };
-}
-pub(super) use with_indices;
-
-/// A contiguous copy, with no gradient.
-pub(super) fn copy(tensor: &Tensor) -> Result<Tensor> {
-    let mut out = Output::like(tensor)?;
-    context(tensor.device())?.copy(borrow(&in_rows(tensor)?)?.untyped(), out.untyped())?;
-    out.tensor()
-}
 
 /// A tensor of f32 or bf16 in either type, with no gradient.
 pub(super) fn cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {

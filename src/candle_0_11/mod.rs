@@ -4,15 +4,6 @@
 //! of the API names a candle type, so other releases can get a module beside this. The feature
 //! `candle` serves the CPU, and `candle-cuda` adds GPUs. `docs/candle.md` has examples.
 //!
-//! | For | See |
-//! |---|---|
-//! | A whole MoE block | [`MoeLayer`] |
-//! | A block of your own | [`ops`] |
-//! | Training | [`AdamW`], and [`backward`] |
-//! | Saving and loading | [`State`], and [`var_builder`] for frozen weights |
-//! | Expert and data parallelism | [`Ranks`] |
-//! | Any other op of this crate | [`context`], [`borrow`] and [`borrow_mut`] |
-//!
 //! - Activations and weights are f32 or bf16. All axes of a tensor but the last count its rows.
 //! - Ids and counts are u32, and `u32::MAX` marks an empty slot, as in candle's own indexing. The
 //!   ops also take i32 and i64, with −1.
@@ -30,6 +21,7 @@ mod device;
 mod layer;
 mod memory;
 pub mod ops;
+mod pretrained;
 mod ranks;
 mod state;
 mod storage;

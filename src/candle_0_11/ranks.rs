@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::memory::{copy, tensor_id};
+use super::memory::tensor_id;
 use super::{borrow_mut, context};
 use crate::comm::{Communicator, Split, all_reduce};
 use crate::interop::Job;
@@ -21,6 +21,15 @@ use crate::shard::Share;
 #[derive(Clone, Debug)]
 pub struct Ranks {
     pub(super) job: Job,
+}
+
+/// For [`Job::rank`], [`Job::expert_rank`] and [`Job::expert_ranks`].
+impl std::ops::Deref for Ranks {
+    type Target = Job;
+
+    fn deref(&self) -> &Job {
+        &self.job
+    }
 }
 
 impl Ranks {
@@ -57,24 +66,9 @@ impl Ranks {
         Job::run(count, expert_ranks, |job| work(&Self { job }))
     }
 
-    /// This rank's number.
-    pub fn rank(&self) -> usize {
-        self.job.rank()
-    }
-
     /// How many ranks there are.
     pub fn count(&self) -> usize {
         self.job.ranks()
-    }
-
-    /// This rank's number in its expert-parallel group, by which an `ExpertMap` knows it.
-    pub fn expert_rank(&self) -> usize {
-        self.job.expert_rank()
-    }
-
-    /// How many ranks that group has.
-    pub fn expert_ranks(&self) -> usize {
-        self.job.expert_ranks()
     }
 
     /// Lends the communicator of all ranks to the crate's other calls.
@@ -84,9 +78,9 @@ impl Ranks {
 
     /// The [all-reduce](all_reduce) of a tensor, such as a loss. It has no gradient.
     pub fn sum(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.job.abort_on_error(|| {
+        self.abort_on_error(|| {
             let ctx = context(tensor.device())?;
-            let sum = copy(tensor)?;
+            let sum = tensor.detach().force_contiguous()?;
             borrow_mut([&sum], |[sum]| self.with_comm(|comm| Ok(all_reduce(&ctx, comm, sum)?)))?;
             Ok(sum)
         })

@@ -1,21 +1,21 @@
 //! A `VarMap` and its optimizer as a state dict, and a checkpoint as a `VarBuilder`.
 
-use std::cell::RefCell;
 use std::path::Path;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 
-use super::memory::{Output, tensor_id, write};
-use super::{AdamW, Borrowed, Ranks, argument_error, borrow, context, ensure, lock};
+use super::memory::{Output, read_all, tensor_id, write};
+use super::{AdamW, Ranks, context, ensure, lock};
 use crate::checkpoint::{
     self, Checkpoint, LoadOptions, LoadReport, SaveOptions, SaveReport, Series,
 };
 use crate::comm::Communicator;
-use crate::interop::Variables;
+use crate::interop::{Variables, exclusively};
+use crate::model::{ExportOptions, Model};
 use crate::shard::{Share, StateDict};
-use crate::{Context, Dyn, ViewMut};
+use crate::{Context, Dyn, View, ViewMut};
 
 pub(super) fn variables_of(map: &VarMap) -> Variables<Var> {
     Variables::new(lock(map.data()).clone(), |variable| tensor_id(variable))
@@ -28,15 +28,9 @@ pub(super) fn write_variables<R>(
     write(&Vec::from_iter(variables.iter().map(Var::as_tensor)), work)
 }
 
-/// Runs work that takes locks, unless this thread holds those of a state and would never return.
-pub(super) fn exclusively<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
-    thread_local!(static BUSY: RefCell<()> = const { RefCell::new(()) });
-    BUSY.with(|busy| {
-        let _guard =
-            busy.try_borrow_mut().map_err(|_| argument_error("a state is lent already".into()))?;
-        work()
-    })
-}
+/// What is done with a state dict.
+type Work<'a, R> =
+    Box<dyn FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R> + 'a>;
 
 /// The variables of a `VarMap`, with or without their optimizer, as a [checkpoint](crate::checkpoint)
 /// holds them. They are saved from where they lie, and loaded in place.
@@ -72,20 +66,20 @@ impl<'a> State<'a> {
 
     /// Saves to a folder, atomically. See [`checkpoint::save`].
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<SaveReport> {
-        self.read(|ctx, comm, state| {
-            checkpoint::save(ctx, comm, state, folder, &SaveOptions::default())
-        })
+        let options = SaveOptions::default();
+        self.read(Box::new(|ctx, comm, state| checkpoint::save(ctx, comm, state, folder, &options)))
     }
 
     /// Loads a checkpoint that has these very keys, shapes and types. See [`Checkpoint::load`].
     pub fn load(&self, path: impl AsRef<Path>) -> Result<LoadReport> {
-        let checkpoint = self.ranks.job.agree(Checkpoint::open(path))?;
+        let checkpoint = self.ranks.agree(Checkpoint::open(path))?;
         self.load_from(&checkpoint, &LoadOptions::default())
     }
 
     /// Loads with options, such as a subset of a published model, with casts and rules.
     pub fn load_from(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<LoadReport> {
-        let report = self.write(|ctx, comm, state| checkpoint.load(ctx, comm, state, options))?;
+        let report =
+            self.write(Box::new(|ctx, comm, state| checkpoint.load(ctx, comm, state, options)))?;
         let is_whole = !options.is_dry_run() && report.untouched().is_empty();
         if let Some(optimizer) = self.optimizer.filter(|_| is_whole) {
             optimizer.core().set_loaded();
@@ -93,14 +87,25 @@ impl<'a> State<'a> {
         Ok(report)
     }
 
+    /// Writes the model with these variables in its own keys and layout, or its adapter as a PEFT
+    /// folder. See [`Model::export`].
+    pub fn export(
+        &self,
+        model: &Model,
+        folder: impl AsRef<Path>,
+        options: &ExportOptions,
+    ) -> Result<()> {
+        self.read(Box::new(|ctx, comm, state| model.export(ctx, comm, state, folder, options)))
+    }
+
     /// Saves a step of a series, which deletes the steps that it no longer keeps.
     pub fn save_step(&self, series: &mut Series, step: u64) -> Result<SaveReport> {
-        self.read(|ctx, comm, state| series.save(ctx, comm, state, step))
+        self.read(Box::new(|ctx, comm, state| series.save(ctx, comm, state, step)))
     }
 
     /// Loads the latest step of a series and gives its number, unless it has none yet.
     pub fn resume(&self, series: &Series) -> Result<Option<u64>> {
-        let latest = self.ranks.job.agree(series.latest())?;
+        let latest = self.ranks.agree(series.latest())?;
         let load =
             |(step, checkpoint)| self.load_from(&checkpoint, &LoadOptions::default()).map(|_| step);
         latest.map(load).transpose()
@@ -113,29 +118,30 @@ impl<'a> State<'a> {
         &self,
         work: impl FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>,
     ) -> Result<R> {
-        exclusively(|| Ok(self.optimizer.map_or(Ok(()), |own| own.core().expect_intact())?))?;
-        self.write(work)
+        exclusively(|| self.optimizer.map_or(Ok(()), |own| own.core().expect_intact()))?;
+        self.write(Box::new(work))
     }
 
     /// Locks for reading let other threads compute with the weights meanwhile.
-    fn read<R>(&self, work: impl StateWork<R>) -> Result<R> {
+    fn read<R>(&self, work: Work<'_, R>) -> Result<R> {
         exclusively(|| {
             let all = variables_of(self.variables);
             let core = self.optimizer.map(AdamW::core);
-            let borrowed = all.list().iter().map(|variable| borrow(variable));
-            let borrowed =
-                self.ranks.job.abort_on_error(|| borrowed.collect::<Result<Vec<_>>>())?;
-            let data = borrowed.iter().map(Borrowed::untyped).collect();
-            self.run(&all, all.state(&self.ranks.job, data, core.as_deref())?, work)
+            let variables = all.list().iter().map(|variable| Some(variable.as_tensor()));
+            let run = |data: &[Option<View<'_, Dyn>>]| {
+                let data = data.iter().flatten().copied().collect();
+                Ok(self.run(&all, all.state(&self.ranks, data, core.as_deref())?, work))
+            };
+            self.ranks.abort_on_error(|| read_all(variables, run))?
         })
     }
 
-    fn write<R>(&self, work: impl StateWork<R>) -> Result<R> {
+    fn write<R>(&self, work: Work<'_, R>) -> Result<R> {
         exclusively(|| {
             let all = variables_of(self.variables);
             let mut core = self.optimizer.map(AdamW::core);
             write_variables(all.list(), |data| {
-                self.run(&all, all.state_mut(&self.ranks.job, data, core.as_deref_mut())?, work)
+                self.run(&all, all.state_mut(&self.ranks, data, core.as_deref_mut())?, work)
             })
         })
     }
@@ -144,23 +150,12 @@ impl<'a> State<'a> {
         &self,
         all: &Variables<Var>,
         mut state: StateDict<'_>,
-        work: impl StateWork<R>,
+        work: Work<'_, R>,
     ) -> Result<R> {
         let gpu = all.list().iter().map(|own| own.device()).find(|device| !device.is_cpu());
         let ctx = context(gpu.unwrap_or(&Device::Cpu))?;
         self.ranks.with_comm(|comm| Ok(work(&ctx, comm, &mut state)?))
     }
-}
-
-/// What is done with a state dict.
-trait StateWork<R>:
-    FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>
-{
-}
-
-impl<R, F> StateWork<R> for F where
-    F: FnOnce(&Context, &mut dyn Communicator, &mut StateDict<'_>) -> crate::Result<R>
-{
 }
 
 impl std::fmt::Debug for State<'_> {

@@ -61,25 +61,20 @@ pub(super) fn write_host<R>(
 }
 
 /// cudarc hears of the writes that `work` enqueues.
-#[cfg(feature = "candle-cuda")]
+#[cfg_attr(not(feature = "candle-cuda"), allow(unused_variables))]
 pub(super) fn write_gpu<R>(
     storage: &mut CudaStorage,
     work: impl FnOnce(*mut [u8]) -> Result<R>,
 ) -> Result<R> {
-    use candle_core::cuda_backend::CudaStorageSlice;
-    use cudarc::driver::DevicePtrMut;
-    let stream = storage.device.cuda_stream();
-    let (len, (address, _tracking)) = with_data!(CudaStorageSlice, &mut storage.slice, data => Ok((data.num_bytes(), data.device_ptr_mut(&stream))))?;
-    work(on_gpu(address, len))
-}
-
-#[cfg(not(feature = "candle-cuda"))]
-pub(super) fn write_gpu<R>(
-    storage: &mut CudaStorage,
-    _: impl FnOnce(*mut [u8]) -> Result<R>,
-) -> Result<R> {
-    use candle_core::backend::BackendStorage;
-    Err(unsupported(&Device::Cuda(storage.device().clone())))
+    #[cfg(feature = "candle-cuda")]
+    {
+        use {candle_core::cuda_backend::CudaStorageSlice, cudarc::driver::DevicePtrMut};
+        let stream = storage.device.cuda_stream();
+        let (len, (address, _tracking)) = with_data!(CudaStorageSlice, &mut storage.slice, data => Ok((data.num_bytes(), data.device_ptr_mut(&stream))))?;
+        work(on_gpu(address, len))
+    }
+    #[cfg(not(feature = "candle-cuda"))]
+    Err(unsupported(&Device::Cuda(candle_core::backend::BackendStorage::device(storage).clone())))
 }
 
 #[cfg(feature = "candle-cuda")]

@@ -3,6 +3,7 @@ use candle_nn::{Init, VarBuilder};
 
 use super::ensure;
 use super::memory::expect_float;
+use crate::interop::DynLayer;
 
 /// The tensors of one MoE block, as transformers holds them. Those that are variables are trained,
 /// and the others cost no gradient.
@@ -59,24 +60,16 @@ impl Weights {
         [("router", &self.router), ("gate_up", &self.gate_up), ("down", &self.down)]
     }
 
-    pub(super) fn check(&self, experts: usize, own: usize, hidden: usize) -> Result<()> {
-        let inner = self.down.dims().last().copied().unwrap_or(0);
-        for (name, tensor, shape) in [
-            ("router", &self.router, vec![experts, hidden]),
-            ("down", &self.down, vec![own, hidden, inner]),
-            ("gate_up", &self.gate_up, vec![own, 2 * inner, hidden]),
-        ] {
+    pub(super) fn check(&self, layer: &DynLayer) -> Result<()> {
+        for ((name, tensor), spec) in self.named().into_iter().zip(&layer.spec().tensors) {
             expect_float("MoeLayer", name, tensor.dtype())?;
+            layer.expect_shape(name, spec, tensor.dims())?;
+            let is_here = tensor.device().same_device(self.router.device());
+            ensure!(is_here, "MoeLayer: `{name}` is not on the device of `router`");
             ensure!(
-                name == "router" || own == experts || tensor.dims().first() != Some(&experts),
-                "MoeLayer: `{name}` has all {experts} experts, but this rank has {own}: \
-                 see `Weights::part_from_builder`"
-            );
-            let found = tensor.dims();
-            ensure!(found == shape, "MoeLayer: `{name}` has shape {found:?}, expected {shape:?}");
-            ensure!(
-                tensor.device().same_device(self.router.device()),
-                "MoeLayer: `{name}` is not on the device of `router`"
+                tensor.is_variable() || !tensor.track_op(),
+                "MoeLayer: `{name}` is computed from variables, and would not follow them: detach it \
+                 here, and give it to `with_weights` in each step"
             );
         }
         let [up, down] = [&self.gate_up, &self.down].map(|tensor| tensor.dtype().as_str());

@@ -17,7 +17,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::ThreadId;
 
 use buffer::ScratchPool;
-#[cfg(feature = "candle")]
 pub(crate) use buffer::operand_vec;
 pub(crate) use buffer::{Buffer, out_of_host_memory, zeroed_vec};
 use cuda::Cuda;
@@ -187,6 +186,11 @@ impl Context {
             Some(cuda) => cuda.copy(from.erase(), to.erase()),
             None => op.expect_here("from", from),
         }
+    }
+
+    /// Sets every element of a view to zero.
+    pub fn zero<'a, T: 'a>(&self, view: impl Into<ViewMut<'a, T>>) -> Result<()> {
+        self.fill(view, 0)
     }
 
     /// Sets every byte of a view to `byte`.

@@ -55,26 +55,3 @@ pub(super) fn forget_fault<T>(ctx: &Context, result: Result<T>) -> Result<T> {
     }
     result
 }
-
-impl Context {
-    /// Sets every element of a view to zero.
-    pub fn zero<'a, T: 'a>(&self, view: impl Into<crate::ViewMut<'a, T>>) -> Result<()> {
-        self.fill(view, 0)
-    }
-}
-
-#[cfg(feature = "checkpoint")]
-impl crate::checkpoint::LoadOptions {
-    /// Whether this is a [dry run](Self::dry_run).
-    pub fn is_dry_run(&self) -> bool {
-        self.dry_run
-    }
-}
-
-/// This thread's context on a stream, which may be the per-thread default one. It keeps its scratch
-/// memory until [`release_scratch`](Context::release_scratch) or the end of the thread.
-pub fn thread_context(stream: std::sync::Arc<cudarc::driver::CudaStream>) -> Result<Context> {
-    use crate::device::cuda::{Cuda, place_of};
-    let open = |stream| Ok(Context::on(crate::device::Backend::Cuda(Cuda::on_any_stream(stream)?)));
-    cached_context(place_of(&stream), || open(stream))
-}

@@ -1,250 +1,298 @@
-//! The layer as two nodes of an autograd graph: the router's logits, and the experts.
+//! An MoE block as nodes of an autograd graph: the router's logits, and the experts.
 
-use std::fmt;
+use std::sync::Arc;
 
-use super::Job;
 use super::context::{forget_fault, take_fault};
+use super::{Job, TensorId};
 use crate::comm::messages;
 use crate::error::ensure;
-use crate::layer::{
-    ExpertGrads, ExpertsBackward, Fp8Experts, LayerConfig, MoeLayer, Router, SwigluExperts,
-    SwigluPartials, SwigluSaved, WeightPass,
-};
+use crate::layer::{Fp8Experts, LayerConfig};
+use crate::model::block::{Block, BlockWeights, ExpertGradients, ExpertsSaved};
+use crate::model::{BlockSpec, BlockTensor, ByRole, ExpertLoad};
 use crate::ops::RouterOptions;
 use crate::shard::Share;
-use crate::tensor::with_float;
-use crate::{Context, DType, Dyn, Float, Result, View, ViewMut, bf16};
+use crate::{Context, DType, Dyn, Float, PackedWeights, Result, View, ViewMut, bf16};
 
-/// A [`MoeLayer`] with SwiGLU experts, whose type is chosen at run time and which knows its ranks.
+/// One rank's part of an MoE block whose dense tensors a framework owns. It keeps those that are
+/// frozen in 4 or 8 bits itself. Clones share all.
 ///
-/// A binding records [`logits`](Self::logits), [`ops::router`](crate::ops::router) and
-/// [`experts`](Self::experts) as nodes of its graph, so balancing losses can take the logits.
+/// A binding records [`logits`](Self::logits), [the choice](super::DynRouter) and
+/// [`experts`](Self::experts) as nodes of its graph, so balancing losses can take the logits. The
+/// first takes the tensors that [make logits](crate::model::Role::makes_logits), and the last the rest.
 #[derive(Clone, Debug)]
 pub struct DynLayer {
-    pub(super) ctx: Context,
-    pub(super) job: Job,
-    pub(super) config: LayerConfig,
-    typed: TypedLayer,
+    ctx: Context,
+    job: Job,
+    block: TypedBlock,
+    packed: Arc<ByRole<PackedWeights>>,
 }
 
 #[derive(Clone, Debug)]
-enum TypedLayer {
-    F32(MoeLayer<f32>),
-    Bf16(MoeLayer<bf16>),
+enum TypedBlock {
+    F32(Block<f32>),
+    Bf16(Block<bf16>),
 }
 
-/// Evaluates an expression with `$layer` as the layer of either type.
-macro_rules! with_layer {
-    ($typed:expr, $layer:ident => $body:expr) => {
-        match $typed {
-            TypedLayer::F32($layer) => $body,
-            TypedLayer::Bf16($layer) => $body,
+/// Evaluates an expression with `$block` as the block of either type.
+macro_rules! with_block {
+    ($layer:expr, $block:ident => $body:expr) => {
+        match &$layer.block {
+            TypedBlock::F32($block) => $body,
+            TypedBlock::Bf16($block) => $body,
         }
     };
 }
 
-/// What [`DynLayer::experts`] reads.
+/// What [`DynLayer::experts`] reads, besides the block's tensors.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertInputs<'a> {
     /// `[T, H]`: this rank's tokens.
     pub x: View<'a, Dyn>,
-    /// `[T, K]`: their experts, or −1.
-    pub ids: View<'a, i32>,
+    /// `[T, K]`: their experts, as u32 or i32, with all bits set in an empty slot.
+    pub ids: View<'a, Dyn>,
     /// Whether the ids come from the router. Others are checked in this call, which then waits.
     pub ids_are_valid: bool,
     /// `[T, K]`: the routing weights.
-    pub weights: View<'a, f32>,
-    /// This rank's experts, as [`SwigluExperts::new`] takes them: `gate_up` and `down`.
-    pub experts: [View<'a, Dyn>; 2],
-}
-
-type AnyExperts<'a, T> =
-    dyn ExpertsBackward<T, Saved = SwigluSaved, Partials = SwigluPartials<T>> + Send + Sync + 'a;
-
-fn plain_experts<T: Float>([gate_up, down]: [View<'_, Dyn>; 2]) -> Result<SwigluExperts<'_, T>> {
-    SwigluExperts::new(gate_up.typed()?, down.typed()?)
+    pub weights: View<'a, Dyn>,
 }
 
 impl DynLayer {
-    /// A layer whose tokens and experts are `dtype`, f32 or bf16. All ranks call it together.
-    pub fn new(ctx: &Context, job: &Job, config: LayerConfig, dtype: DType) -> Result<Self> {
+    /// A block whose activations are `dtype`, f32 or bf16. All ranks call it together.
+    pub fn new(
+        ctx: &Context,
+        job: &Job,
+        spec: BlockSpec,
+        config: LayerConfig,
+        dtype: DType,
+    ) -> Result<Self> {
         job.abort_on_error(|| {
             ensure!(
-                dtype == DType::BF16 || dtype == DType::F32 && !config.fp8,
-                "MoeLayer: {} experts, not {dtype}",
-                if config.fp8 { "an FP8 layer takes bf16" } else { "it takes f32 or bf16" }
+                matches!(dtype, DType::F32 | DType::BF16),
+                "MoeLayer: it takes f32 or bf16, not {dtype}"
             );
-            let typed = job.with_expert_comm(|comm| match dtype {
-                DType::F32 => MoeLayer::new(ctx, comm, config.clone()).map(TypedLayer::F32),
-                _ => MoeLayer::new(ctx, comm, config.clone()).map(TypedLayer::Bf16),
+            let block = job.with_expert_comm(|comm| match dtype {
+                DType::F32 => Block::new(ctx, comm, spec, config).map(TypedBlock::F32),
+                _ => Block::new(ctx, comm, spec, config).map(TypedBlock::Bf16),
             })?;
+            let this = Self { ctx: ctx.clone(), job: job.clone(), block, packed: Arc::default() };
             if job.expert_ranks() > 1 {
-                job.add_experts(config.experts.experts_of(job.expert_rank()));
+                job.add_experts(this.local_experts());
             }
-            Ok(Self { ctx: ctx.clone(), job: job.clone(), config, typed })
+            Ok(this)
         })
     }
 
-    /// H.
-    pub fn hidden(&self) -> usize {
-        self.config.hidden
+    /// The same for a router and SwiGLU experts of this inner size, which follow from `config`.
+    pub fn swiglu(
+        ctx: &Context,
+        job: &Job,
+        inner: usize,
+        config: LayerConfig,
+        dtype: DType,
+    ) -> Result<Self> {
+        let experts = config.experts.experts();
+        let spec =
+            BlockSpec::swiglu(config.hidden, inner, experts, config.topk, RouterOptions::softmax());
+        Self::new(ctx, job, spec, config, dtype)
     }
 
-    /// K.
-    pub fn topk(&self) -> usize {
-        self.config.topk
+    /// The block of one of a model's layers, by default with its experts dealt out in order and its
+    /// activations kept. It reads the packed tensors; the binding [reads](crate::model::Model::read) the rest.
+    #[cfg(feature = "checkpoint")]
+    pub fn load(
+        ctx: &Context,
+        job: &Job,
+        model: &crate::model::Model,
+        layer: usize,
+        config: Option<LayerConfig>,
+        dtype: DType,
+    ) -> Result<Self> {
+        job.abort_on_error(|| {
+            let spec = model.spec(layer)?;
+            let config = config.map_or_else(|| spec.usual_config(job.expert_ranks()), Ok)?;
+            let this = Self::new(ctx, job, spec, config, dtype)?;
+            Ok(Self {
+                packed: model.read_all_packed(ctx, layer, this.local_experts())?.into(),
+                ..this
+            })
+        })
     }
 
-    /// E, on all ranks together.
-    pub fn expert_count(&self) -> usize {
-        self.config.experts.experts()
+    /// What it computes, and which tensors it has.
+    pub fn spec(&self) -> &BlockSpec {
+        with_block!(self, block => &block.spec)
     }
 
-    /// This rank's share of a tensor that has a slice of this shape for each expert.
-    pub fn expert_share(&self, of_one: &[usize]) -> Result<Share> {
-        self.config
-            .experts
-            .share(&[&[self.expert_count()], of_one].concat(), self.job.expert_rank())
+    /// The global numbers of this rank's experts.
+    pub fn local_experts(&self) -> &[usize] {
+        with_block!(self, block => block.local_experts())
     }
 
-    /// `logits` `[T, E]` of the tokens `x` `[T, H]` and the router's weight `[E, H]`, f32 or bf16.
+    /// This rank's share of one of its tensors.
+    pub fn share(&self, tensor: &BlockTensor) -> Result<Share> {
+        with_block!(self, block => tensor.share(&block.config.experts, block.rank))
+    }
+
+    /// Checks that a framework's tensor has the shape of this rank's share.
+    pub fn expect_shape(&self, name: &str, tensor: &BlockTensor, found: &[usize]) -> Result<()> {
+        let share = self.share(tensor)?;
+        let wanted = share.shape();
+        let hint = if found == tensor.shape {
+            ": it has all experts, and not only this rank's"
+        } else {
+            ""
+        };
+        ensure!(
+            found == wanted,
+            "MoeLayer: `{name}` has shape {found:?}, expected {wanted:?}{hint}"
+        );
+        Ok(())
+    }
+
+    /// Tells the job whether the framework's variable for a tensor is this rank's share or a copy.
+    pub fn declare(&self, tensor: &BlockTensor, variable: TensorId) -> Result<()> {
+        match (self.job.ranks(), tensor.role.is_expert_parallel()) {
+            (1, _) => Ok(()),
+            (_, true) => self.job.set_share(variable, self.share(tensor)?),
+            (_, false) => self.job.set_copy(variable),
+        }
+    }
+
+    /// Counts the `ids` of any number of micro-batches, on all ranks. See [`ExpertLoad::count`].
+    pub fn count_experts(&self, ids: &[View<'_, Dyn>]) -> Result<ExpertLoad> {
+        let ids = ids.iter().map(|ids| ids.reinterpret()).collect::<Result<Vec<_>>>()?;
+        self.job.with_comm(|comm| ExpertLoad::count(&self.ctx, comm, self.spec().experts, &ids))
+    }
+
+    fn weights<'a>(
+        &'a self,
+        dense: ByRole<View<'a, Dyn>>,
+        fp8: Option<&'a Fp8Experts>,
+    ) -> BlockWeights<'a> {
+        BlockWeights { dense, packed: &self.packed, fp8 }
+    }
+
+    /// Writes `logits` `[T, E]` of the tokens `x` `[T, H]`.
     pub fn logits(
         &self,
+        tensors: ByRole<View<'_, Dyn>>,
         x: View<'_, Dyn>,
-        router: View<'_, Dyn>,
         logits: ViewMut<'_, f32>,
     ) -> Result<()> {
-        expect_float(router)?;
-        with_float!(router.dtype(), W => with_layer!(&self.typed, layer => {
-            layer.logits(&self.ctx, router.typed::<W>()?, x.typed()?, logits)
-        }))
+        let weights = self.weights(tensors, None);
+        with_block!(self, block => block.logits(&self.ctx, &weights, x.typed()?, logits))
     }
 
-    /// **Adds** the gradient of [`logits`](Self::logits) for the tokens to `dx`.
-    pub fn logits_dgrad(
+    /// **Adds** the gradients of [`logits`](Self::logits) to `dx` and `grads`, where there are buffers.
+    pub fn logits_bwd(
         &self,
-        dlogits: View<'_, f32>,
-        router: View<'_, Dyn>,
-        dx: ViewMut<'_, Dyn>,
+        tensors: ByRole<View<'_, Dyn>>,
+        [x, dlogits]: [View<'_, Dyn>; 2],
+        dx: Option<ViewMut<'_, Dyn>>,
+        mut grads: ByRole<ViewMut<'_, f32>>,
     ) -> Result<()> {
-        expect_float(router)?;
-        with_float!(router.dtype(), W => with_layer!(&self.typed, layer => {
-            let router = Router::new(router.typed::<W>()?, RouterOptions::softmax());
-            layer.logits_bwd(&self.ctx, &router, dlogits, dx.typed()?)
-        }))
-    }
-
-    /// **Adds** that for the router's weight to `drouter`.
-    pub fn logits_wgrad(
-        &self,
-        dlogits: View<'_, f32>,
-        x: View<'_, Dyn>,
-        drouter: ViewMut<'_, f32>,
-    ) -> Result<()> {
-        with_layer!(&self.typed, layer => {
-            layer.add_router_grads(&self.ctx, x.typed()?, dlogits, drouter)
+        let weights = self.weights(tensors, None);
+        with_block!(self, block => {
+            let dx = dx.map(ViewMut::typed).transpose()?;
+            block.logits_bwd(&self.ctx, &weights, x.typed()?, dlogits.typed()?, dx, &mut grads)
         })
     }
 
-    /// Dispatches the tokens, runs the experts and combines their rows into `out` `[T, H]`. All
-    /// ranks call it together. An FP8 layer quantises the weights anew, so they are never stale.
-    pub fn experts(&self, inputs: ExpertInputs<'_>, out: ViewMut<'_, Dyn>) -> Result<DynSaved> {
-        self.job.abort_on_error(|| match &self.typed {
-            TypedLayer::Bf16(layer) if self.config.fp8 => {
-                let fp8 = Fp8Experts::new(&self.ctx, &plain_experts::<bf16>(inputs.experts)?)?;
-                self.forward(layer, Some(Box::new(fp8)), inputs, out)
+    /// Runs the routed and shared experts, and writes `out` `[T, H]`. All ranks call it together.
+    /// An FP8 layer quantises the weights anew, so they are never stale.
+    pub fn experts(
+        &self,
+        tensors: ByRole<View<'_, Dyn>>,
+        inputs: ExpertInputs<'_>,
+        out: ViewMut<'_, Dyn>,
+    ) -> Result<DynSaved> {
+        let mut fp8 = None;
+        let saved = self.job.abort_on_error(|| match &self.block {
+            TypedBlock::F32(block) => {
+                self.forward(block, tensors, &mut fp8, inputs, out).map(TypedSaved::F32)
             }
-            typed => with_layer!(typed, layer => self.forward(layer, None, inputs, out)),
-        })
+            TypedBlock::Bf16(block) => {
+                self.forward(block, tensors, &mut fp8, inputs, out).map(TypedSaved::Bf16)
+            }
+        })?;
+        Ok(DynSaved { layer: self.clone(), pass: self.job.next_pass(), fp8, saved })
     }
 
     fn forward<T: Float>(
         &self,
-        layer: &MoeLayer<T>,
-        fp8: Option<Box<AnyExperts<'static, T>>>,
+        block: &Block<T>,
+        tensors: ByRole<View<'_, Dyn>>,
+        fp8: &mut Option<Fp8Experts>,
         inputs: ExpertInputs<'_>,
         out: ViewMut<'_, Dyn>,
-    ) -> Result<DynSaved> {
-        let Self { ctx, job, .. } = self;
-        let ExpertInputs { x, ids, ids_are_valid, weights, experts } = inputs;
-        let (dispatched, saved) = job.with_expert_comm(|comm| {
-            let dispatched =
-                forget_fault(ctx, layer.dispatch(ctx, comm, x.typed()?, ids, weights))?;
-            if !ids_are_valid && comm.ranks() == 1 {
-                take_fault(ctx, comm.wait(ctx))?;
+    ) -> Result<ExpertsSaved<T>> {
+        let ctx = &self.ctx;
+        let ExpertInputs { x, ids, ids_are_valid, weights: chosen } = inputs;
+        let ids = ids.reinterpret()?;
+        let chosen = chosen.typed()?;
+        block.quantize(ctx, &self.weights(tensors, None), fp8)?;
+        let weights = self.weights(tensors, fp8.as_ref());
+        self.job.with_expert_comm(|comm| {
+            let saved = block.experts(ctx, comm, &weights, x.typed()?, ids, chosen, out.typed()?);
+            // On several ranks, dispatch has waited for the ids' check.
+            match ids_are_valid || comm.ranks() > 1 {
+                true => forget_fault(ctx, saved),
+                false => take_fault(ctx, comm.wait(ctx).and(saved)),
             }
-            let plain = plain_experts(experts)?;
-            let (outputs, saved) = dispatched.run_experts(ctx, fp8.as_deref().unwrap_or(&plain))?;
-            outputs.combine(ctx, comm, out.typed()?)?;
-            Ok((dispatched, saved))
-        })?;
-
-        let pass = job.next_pass();
-        let ctx = ctx.clone();
-        let job = job.clone();
-        Ok(DynSaved(Box::new(move |dout, experts, dx, dweights, mut grads| {
-            job.abort_on_error(|| {
-                job.with_expert_comm(|comm| {
-                    // A framework orders and prunes a backward pass by each rank's own graph. Two
-                    // passes can have equal sizes, so only their numbers tell them apart.
-                    let all = messages::all_gather(comm, Ok(pass))?;
-                    ensure!(
-                        all.iter().all(|&other| other == pass),
-                        "the ranks are in the backward passes of different calls, {all:?}: their \
-                         graphs differ"
-                    );
-                    let plain = plain_experts(experts)?;
-                    let experts = fp8.as_deref().unwrap_or(&plain);
-                    let wgrad = grads.as_mut().map_or(WeightPass::Frozen, |g| WeightPass::Now(g));
-                    dispatched
-                        .combine_bwd(&ctx, comm, dout.typed()?)?
-                        .experts_bwd(&ctx, experts, &saved, wgrad)?
-                        .dispatch_bwd(&ctx, comm, dx.typed()?, dweights)
-                })
-            })
-        })))
+        })
     }
-}
-
-fn expect_float(router: View<'_, Dyn>) -> Result<()> {
-    let dtype = router.dtype();
-    ensure!(
-        matches!(dtype, DType::F32 | DType::BF16),
-        "the router is {dtype}, expected f32 or bf16"
-    );
-    Ok(())
 }
 
 /// What [`DynLayer::experts`] keeps for its backward pass, which may run any number of times.
-pub struct DynSaved(Box<Backward>);
-
-type Backward = dyn Fn(
-        View<'_, Dyn>,
-        [View<'_, Dyn>; 2],
-        ViewMut<'_, Dyn>,
-        ViewMut<'_, f32>,
-        Option<ExpertGrads<'_>>,
-    ) -> Result<()>
-    + Send
-    + Sync;
-
-impl DynSaved {
-    /// Writes the gradients of the tokens and of the routing weights, and adds those of the
-    /// `experts` to `grads`. All ranks call it together, for the same forward pass.
-    pub fn backward(
-        &self,
-        dout: View<'_, Dyn>,
-        experts: [View<'_, Dyn>; 2],
-        dx: ViewMut<'_, Dyn>,
-        dweights: ViewMut<'_, f32>,
-        grads: Option<ExpertGrads<'_>>,
-    ) -> Result<()> {
-        (self.0)(dout, experts, dx, dweights, grads)
-    }
+#[derive(Debug)]
+pub struct DynSaved {
+    layer: DynLayer,
+    pass: u64,
+    fp8: Option<Fp8Experts>,
+    saved: TypedSaved,
 }
 
-impl fmt::Debug for DynSaved {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DynSaved").finish_non_exhaustive()
+#[derive(Debug)]
+enum TypedSaved {
+    F32(ExpertsSaved<f32>),
+    Bf16(ExpertsSaved<bf16>),
+}
+
+impl DynSaved {
+    /// **Writes** the gradients of the tokens `x` and of the routing weights, and **adds** to `grads`.
+    /// All ranks call it together, for the same forward pass.
+    pub fn backward(
+        &self,
+        tensors: ByRole<View<'_, Dyn>>,
+        [x, dout]: [View<'_, Dyn>; 2],
+        dx: ViewMut<'_, Dyn>,
+        dweights: ViewMut<'_, f32>,
+        mut grads: ByRole<ViewMut<'_, f32>>,
+    ) -> Result<()> {
+        let DynLayer { ctx, job, block, .. } = &self.layer;
+        let weights = self.layer.weights(tensors, self.fp8.as_ref());
+        job.abort_on_error(|| {
+            job.with_expert_comm(|comm| {
+                // A framework orders and prunes a backward pass by each rank's own graph. Two passes
+                // can have equal sizes, so only their numbers tell them apart.
+                let all = messages::all_gather(comm, Ok(self.pass))?;
+                ensure!(
+                    all.iter().all(|&other| other == self.pass),
+                    "the ranks are in the backward passes of different calls, {all:?}: their graphs differ"
+                );
+                macro_rules! backward {
+                    ($block:ident, $saved:ident) => {{
+                        let gradients =
+                            ExpertGradients { x: x.typed()?, dout: dout.typed()?, dx: dx.typed()?, dweights };
+                        $block.experts_bwd(ctx, comm, &weights, $saved, gradients, &mut grads)
+                    }};
+                }
+                match (block, &self.saved) {
+                    (TypedBlock::F32(block), TypedSaved::F32(saved)) => backward!(block, saved),
+                    (TypedBlock::Bf16(block), TypedSaved::Bf16(saved)) => backward!(block, saved),
+                    _ => unreachable!("a block saves in its own type"),
+                }
+            })
+        })
     }
 }

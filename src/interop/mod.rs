@@ -6,10 +6,10 @@
 //!
 //! | A binding has to | With |
 //! |---|---|
-//! | Lend a tensor's memory | [`RawTensor`], and a context from [`cpu_context`] or [`thread_context`] |
+//! | Lend a tensor's memory | [`RawTensor`], and a context from [`cpu_context`] or [`thread_context`](crate::cudarc_0_19::thread_context) |
 //! | Reach the other ranks, also from a backward closure | [`Job`] |
-//! | Run the layer and its gradients | [`DynLayer`] and [`DynSaved`] |
-//! | Balance the experts over all ranks | [`ExpertLoad`] |
+//! | Run a block, a published model's too, and its gradients | [`DynLayer`], [`DynRouter`] and [`DynSaved`] |
+//! | Balance the experts over all ranks | [`ExpertLoad`](crate::model::ExpertLoad) |
 //! | Train | [`AdamW`] |
 //! | Save and load the variables with the optimizer's state | [`Variables`] |
 //!
@@ -17,19 +17,22 @@
 //! recording a node of the autograd graph.
 
 mod adamw;
-mod balance;
 mod context;
 mod job;
 mod layer;
 mod registry;
+mod router;
 mod state;
 mod tensor;
 
+#[doc(inline)]
+pub use crate::__with_ids as with_ids;
 pub use adamw::AdamW;
-pub use balance::ExpertLoad;
-pub use context::{cpu_context, take_fault, thread_context};
+pub(crate) use context::cached_context;
+pub use context::{cpu_context, take_fault};
 pub use job::Job;
 pub use layer::{DynLayer, DynSaved, ExpertInputs};
 pub use registry::TensorId;
-pub use state::Variables;
+pub use router::DynRouter;
+pub use state::{Variables, exclusively};
 pub use tensor::{RawTensor, expect_same_tokens, zeroed_vec};

@@ -1,5 +1,6 @@
 //! A framework's variables, and their optimizer, as a state dict.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use super::{AdamW, Job, TensorId};
@@ -118,4 +119,15 @@ impl<V> Variables<V> {
         self.ties.iter().try_for_each(|[key, alias]| state.tie(key, alias))?;
         Ok(state)
     }
+}
+
+/// Runs work that locks a framework's variables or their optimizer. If this thread is in such work
+/// already, as in a closure that has been lent the state, that is an error and no deadlock.
+pub fn exclusively<R, E: From<Error>>(work: impl FnOnce() -> Result<R, E>) -> Result<R, E> {
+    thread_local!(static BUSY: RefCell<()> = const { RefCell::new(()) });
+    BUSY.with(|busy| {
+        let lent = |_| Error::new(ErrorKind::Argument, "a state is lent already");
+        let _guard = busy.try_borrow_mut().map_err(lent)?;
+        work()
+    })
 }

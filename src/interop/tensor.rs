@@ -102,3 +102,26 @@ pub fn expect_same_tokens(op: &str, name: &str, found: &[usize], wanted: &[usize
 pub fn zeroed_vec<T: Element>(len: usize) -> Result<Vec<T>> {
     operand_vec(len)
 }
+
+/// Evaluates an expression with `$view` as the signed form of a [`Dyn`] view of ids or counts, which
+/// may be u32, i32 or i64. Any other type returns an error that names the op and the argument.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __with_ids {
+    ($op:expr, $name:expr, $untyped:expr, $view:ident => $body:expr) => {
+        match $untyped.dtype() {
+            $crate::DType::U32 | $crate::DType::I32 => {
+                let $view = $untyped.reinterpret::<i32>()?;
+                $body
+            }
+            $crate::DType::I64 => {
+                let $view = $untyped.typed::<i64>()?;
+                $body
+            }
+            other => {
+                let message = format!("{}: `{}` is {other}, expected u32, i32 or i64", $op, $name);
+                Err($crate::Error::new($crate::ErrorKind::Argument, message))?
+            }
+        }
+    };
+}

@@ -114,7 +114,7 @@ impl<T: Float> MoeLayer<T> {
     /// ```
     ///
     /// `docs/training.md` tells how to get the same bits on any number of ranks. For the auxiliary
-    /// loss of several ranks' tokens, see [`ExpertLoad`](crate::interop::ExpertLoad).
+    /// loss of several ranks' tokens, see [`ExpertLoad`](crate::model::ExpertLoad).
     pub fn backward<W: Float, E: ExpertsBackward<T> + ?Sized>(
         &self,
         ctx: &Context,

@@ -88,6 +88,16 @@ impl LayerConfig {
         Self { alignment: Some(rows), ..self }
     }
 
+    /// For one expert of this rank alone, with the same sub-batches, and never in FP8.
+    pub(crate) fn for_shared_expert(&self, hidden: usize) -> Result<Self> {
+        let Self { subbatch_rows, keep_activations, .. } = *self;
+        Ok(Self {
+            subbatch_rows,
+            keep_activations,
+            ..Self::new(hidden, 1, ExpertMap::blocks(1, 1)?)
+        })
+    }
+
     pub(super) fn row_alignment(&self) -> usize {
         self.alignment.unwrap_or(if self.fp8 { FP8_ROWS } else { 1 })
     }

@@ -104,7 +104,7 @@ impl<T: Float> MoeLayer<T> {
         Ok(Dispatched(Arc::new(state)))
     }
 
-    fn dispatch_local(
+    pub(super) fn dispatch_local(
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,

@@ -32,10 +32,10 @@ mod dispatch;
 mod dispatch_bwd;
 mod experts;
 mod experts_bwd;
+mod mlp;
 mod route;
 mod shared;
 mod subbatch;
-mod swiglu;
 mod tokens;
 
 use std::marker::PhantomData;
@@ -49,9 +49,12 @@ pub use dispatch::Dispatched;
 pub use dispatch_bwd::{InputGrads, OutputGrads};
 pub use experts::Experts;
 pub use experts_bwd::{Deferred, ExpertsBackward, WeightGrads, WeightPass};
+pub use mlp::{
+    ExpertGrads, Fp8Experts, MlpExperts, Projection, ProjectionGrads, SwigluExperts,
+    SwigluPartials, SwigluSaved,
+};
 pub use route::{Router, Routing};
 pub use shared::SharedSaved;
-pub use swiglu::{ExpertGrads, Fp8Experts, SwigluExperts, SwigluPartials, SwigluSaved};
 
 pub use crate::ops::matmul::Group;
 

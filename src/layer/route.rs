@@ -33,6 +33,21 @@ pub struct Routing {
     pub weights: Matrix<f32>,
 }
 
+impl Routing {
+    pub(crate) fn scratch(
+        ctx: &Context,
+        tokens: usize,
+        experts: usize,
+        topk: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            logits: Matrix::scratch(ctx, [tokens, experts])?,
+            ids: Matrix::scratch(ctx, [tokens, topk])?,
+            weights: Matrix::scratch(ctx, [tokens, topk])?,
+        })
+    }
+}
+
 impl<T: Float> MoeLayer<T> {
     /// Chooses the experts of the tokens `x` `[T, H]`. No other rank takes part.
     pub fn route<'a, W: Float>(
@@ -43,29 +58,15 @@ impl<T: Float> MoeLayer<T> {
     ) -> Result<Routing> {
         let x = x.into();
         let config = &self.setup.config;
-        let tokens = x.rows();
-        let experts = config.experts.experts();
-        let mut logits = Matrix::scratch(ctx, [tokens, experts])?;
-        self.logits(ctx, router.weight, x, logits.view_mut())?;
-        let mut ids = Matrix::scratch(ctx, [tokens, config.topk])?;
-        let mut weights = Matrix::scratch(ctx, [tokens, config.topk])?;
-        ops::router(ctx, &logits, &mut ids, &mut weights, router.options)?;
-        Ok(Routing { logits, ids, weights })
-    }
-
-    /// `out = x · routerᵀ`.
-    pub(crate) fn logits<W: Float>(
-        &self,
-        ctx: &Context,
-        router: View<'_, W>,
-        x: View<'_, T>,
-        out: ViewMut<'_, f32>,
-    ) -> Result<()> {
         let op = ctx.op("route")?;
-        op.expect_cols("x", x, self.setup.config.hidden)?;
-        op.expect("router", router, self.router_shape())?;
-        op.expect("logits", out.view(), [x.rows(), self.router_shape()[0]])?;
-        ops::router_logits(ctx, x, router, out, None)
+        op.expect_cols("x", x, config.hidden)?;
+        self.expect_router(op, router)?;
+
+        let mut routing = Routing::scratch(ctx, x.rows(), config.experts.experts(), config.topk)?;
+        let Routing { logits, ids, weights } = &mut routing;
+        ops::router_logits(ctx, x, router.weight, logits.view_mut(), None)?;
+        ops::router(ctx, &*logits, ids, weights, router.options)?;
+        Ok(routing)
     }
 
     /// Gives `dlogits` `[T, E]`, the gradient of the routing's logits, from `dweights` `[T, K]`.

@@ -6,6 +6,8 @@ use super::dispatch::DispatchState;
 use super::subbatch::{HostCounts, SubBatch};
 use super::tokens::Tokens;
 use super::{Experts, ExpertsBackward, MoeLayer, OutputGrads, WeightPass};
+use crate::comm::Communicator;
+use crate::ops::ProbsMove;
 use crate::{Context, Float, Matrix, Result, View, ViewMut, ops};
 
 /// What [`MoeLayer::add_shared`] leaves behind for its [`backward`](Self::backward).
@@ -31,7 +33,7 @@ impl<T: Float> MoeLayer<T> {
         out: impl Into<ViewMut<'b, T>>,
     ) -> Result<SharedSaved<T, E::Saved>> {
         let x = x.into();
-        let mut out = out.into();
+        let out = out.into();
         let config = &self.setup.config;
         let op = ctx.op("add_shared")?;
         op.expect_cols("x", x, config.hidden)?;
@@ -55,13 +57,43 @@ impl<T: Float> MoeLayer<T> {
             weights,
         });
         state.expect_experts("add_shared", "shared", shared.count())?;
-        let add = |subbatch: &SubBatch, y| add_rows(ctx, &state, subbatch, y, out.view_mut());
-        let experts = state.run(ctx, shared, add)?;
-        Ok(SharedSaved { state, experts })
+        SharedSaved::add(ctx, state, shared, out)
+    }
+
+    /// The same for a layer of one expert. It takes only the tokens whose entry of `ids` `[T, 1]` is
+    /// 0, times their `weights` if there are any. The caller has checked all shapes.
+    #[allow(
+        clippy::too_many_arguments,
+        reason = "those of `dispatch`, with the expert and the output"
+    )]
+    pub(crate) fn add_weighted<E: Experts<T> + ?Sized>(
+        &self,
+        ctx: &Context,
+        comm: &mut dyn Communicator,
+        shared: &E,
+        x: View<'_, T>,
+        ids: View<'_, i32>,
+        weights: Option<View<'_, f32>>,
+        out: ViewMut<'_, T>,
+    ) -> Result<SharedSaved<T, E::Saved>> {
+        let ones = constant(ctx, if weights.is_some() { 0 } else { x.rows() }, 1f32)?;
+        let state = self.dispatch_local(ctx, comm, x, ids, weights.unwrap_or(ones.view()))?;
+        SharedSaved::add(ctx, Arc::new(state), shared, out)
     }
 }
 
 impl<T: Float, S> SharedSaved<T, S> {
+    fn add<E: Experts<T, Saved = S> + ?Sized>(
+        ctx: &Context,
+        state: Arc<DispatchState<T>>,
+        shared: &E,
+        mut out: ViewMut<'_, T>,
+    ) -> Result<Self> {
+        let add = |subbatch: &SubBatch, y| add_rows(ctx, &state, subbatch, y, out.view_mut());
+        let experts = state.run(ctx, shared, add)?;
+        Ok(Self { state, experts })
+    }
+
     /// **Adds** the shared experts' part to the tokens' gradient `dx` `[T, H]`, so it comes after
     /// [`MoeLayer::backward`], which overwrites that. No other rank takes part, and nothing waits
     /// for the device.
@@ -75,16 +107,29 @@ impl<T: Float, S> SharedSaved<T, S> {
         dx: impl Into<ViewMut<'b, T>>,
         weights: WeightPass<'_, T, E::Partials>,
     ) -> Result<()> {
+        self.backward_weighted(ctx, shared, dout.into(), dx.into(), None, weights)
+    }
+
+    /// The same, and writes the gradient of the tokens' weights to `dweights` `[T, 1]`.
+    pub(crate) fn backward_weighted<E: ExpertsBackward<T, Saved = S> + ?Sized>(
+        &self,
+        ctx: &Context,
+        shared: &E,
+        dout: View<'_, T>,
+        mut dx: ViewMut<'_, T>,
+        dweights: Option<ViewMut<'_, f32>>,
+        weights: WeightPass<'_, T, E::Partials>,
+    ) -> Result<()> {
         const NAME: &str = "SharedSaved::backward";
-        let dout = dout.into();
-        let mut dx = dx.into();
         let state = &self.state;
         let op = ctx.op(NAME)?;
         op.expect("dout", dout, [state.local_tokens, state.setup.config.hidden])?;
         op.expect("dx", dx.view(), dout.shape())?;
         let add = |subbatch: &SubBatch, rows| add_rows(ctx, state, subbatch, rows, dx.view_mut());
         let grads = OutputGrads::local(ctx, state, dout)?;
-        grads.run(ctx, NAME, shared, &self.experts, weights, add).map(drop)
+        let by_row = grads.run(ctx, NAME, shared, &self.experts, weights, add)?;
+        let Some(dweights) = dweights else { return Ok(()) };
+        ops::move_probs(ctx, ProbsMove::RowsToSlots(&state.plan, &[by_row.view()]), dweights)
     }
 }
 

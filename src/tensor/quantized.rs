@@ -123,7 +123,7 @@ impl<Q: Fp8> Quantized<Q> {
 impl<'a, Q: Fp8> QuantizedView<'a, Q> {
     /// Pairs the caller's codes with their scales, which have the scheme's
     /// [shape](Scheme::scale_shape) and [type](Scheme::scale_dtype).
-    pub fn new<S: Element>(
+    pub fn new<S: 'a>(
         codes: impl Into<View<'a, Q>>,
         scales: impl Into<View<'a, S>>,
         scheme: Scheme,
@@ -206,7 +206,7 @@ impl<'a, Q> QuantizedView<'a, Q> {
 
 impl<'a, Q: Fp8> QuantizedViewMut<'a, Q> {
     /// Like [`QuantizedView::new`].
-    pub fn new<S: Element>(
+    pub fn new<S: 'a>(
         codes: impl Into<ViewMut<'a, Q>>,
         scales: impl Into<ViewMut<'a, S>>,
         scheme: Scheme,

@@ -10,6 +10,7 @@ mod nccl;
 mod ops;
 mod optim;
 mod plain;
+mod pretrained;
 mod ranks;
 #[allow(dead_code, reason = "only the shared helpers use it here")]
 #[path = "../reference/mod.rs"]
@@ -26,6 +27,7 @@ fn main() -> std::process::ExitCode {
         nccl::register,
         ops::register,
         optim::register,
+        pretrained::register,
         ranks::register,
         state::register,
     ])

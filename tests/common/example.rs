@@ -10,6 +10,8 @@ mod job;
 mod model;
 #[path = "../../examples/moe_layer/report.rs"]
 mod report;
+#[path = "../../examples/moe_layer/tensors.rs"]
+mod tensors;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -30,6 +32,8 @@ pub struct Run {
     pub ids_shape: Vec<usize>,
     /// The shape and the values of each tensor whose name begins with `grad_`.
     pub grads: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
+    /// The same for `grad.`.
+    pub stored_grads: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
 }
 
 impl Run {
@@ -48,20 +52,28 @@ pub fn run(flags: &str, paths: &[(&str, &Path)]) -> Outcome<String> {
 
 /// Runs the example on the device of `ctx`, and reads its output file back.
 pub fn run_on(ctx: &Context, flags: &str, model: &Path, input: &Path) -> Outcome<Run> {
+    run_with(ctx, flags, &[("--model", model), ("--input", input)])
+}
+
+pub fn run_with(ctx: &Context, flags: &str, paths: &[(&str, &Path)]) -> Outcome<Run> {
     let folder = tempfile::tempdir()?;
     let output = folder.path().join("out put.safetensors");
     let flags = format!("{flags} --device {}", if ctx.is_cuda() { "cuda" } else { "cpu" });
-    let printed = run(&flags, &[("--model", model), ("--input", input), ("--output", &output)])?;
+    let printed = run(&flags, &[paths, &[("--output", &*output)]].concat())?;
     let bytes = std::fs::read(output)?;
     let file = SafeTensors::deserialize(&bytes)?;
     let (output, ids) = (file.tensor("output")?, file.tensor("topk_experts")?);
     assert_eq!([output.dtype(), ids.dtype()], [Dtype::F32, Dtype::I32]);
-    let grads = file.iter().filter(|(name, _)| name.starts_with("grad_")).map(|(name, grad)| {
-        assert_eq!(grad.dtype(), Dtype::F32);
-        (name.to_owned(), (grad.shape().to_vec(), bytemuck::pod_collect_to_vec(grad.data())))
-    });
+    let grads = |prefix| {
+        let named = file.iter().filter(|(name, _)| name.starts_with(prefix)).map(|(name, grad)| {
+            assert_eq!(grad.dtype(), Dtype::F32);
+            (name.to_owned(), (grad.shape().to_vec(), bytemuck::pod_collect_to_vec(grad.data())))
+        });
+        named.collect()
+    };
     Ok(Run {
-        grads: grads.collect(),
+        grads: grads("grad_"),
+        stored_grads: grads("grad."),
         printed,
         output: bytemuck::pod_collect_to_vec(output.data()),
         output_shape: output.shape().to_vec(),

@@ -3,32 +3,26 @@
 use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::record;
-use crate::candle_0_11::memory::{
-    Output, borrow_some, column, expect_apart, in_rows, leading, typed, with_indices,
-};
+use crate::candle_0_11::memory::{Output, expect_apart, in_rows, leading, typed};
 use crate::candle_0_11::{borrow, borrow_mut, context, ensure};
-use crate::interop::{expect_same_tokens, take_fault};
-use crate::ops::{self, AuxLossOptions, Scope, ZLossOptions};
+use crate::interop::{expect_same_tokens, take_fault, with_ids};
+use crate::ops::{self, AuxLossOptions, MAX_EXPERTS, Scope, ZLossOptions};
 use crate::{Context, View, ViewMut};
 
 /// How many slots of `ids` `[.., K]` name each expert, as u32: `[E]`, or `[sequences, E]`.
 pub fn count_experts(ids: &Tensor, experts: usize, scope: Scope) -> Result<Tensor> {
     const OP: &str = "count_experts";
-    ensure!(
-        experts <= ops::MAX_EXPERTS,
-        "{OP}: {experts} experts are more than {}",
-        ops::MAX_EXPERTS
-    );
+    ensure!(experts <= MAX_EXPERTS, "{OP}: {experts} experts are more than {MAX_EXPERTS}");
     let device = ids.device();
     let ids = in_rows(ids)?;
     let ctx = context(device)?;
     let ids = borrow(&ids)?;
     let shape = match scope {
-        Scope::Batch => vec![experts],
         Scope::Sequence(length) => vec![ids.untyped().rows().div_ceil(length.max(1)), experts],
+        _ => vec![experts],
     };
     let mut counts = Output::new(device, DType::U32, shape)?;
-    with_indices!(OP, "ids", ids, ids => take_fault(&ctx, ops::count_experts(&ctx, ids, counts.view()?, scope))?);
+    with_ids!(OP, "ids", ids.untyped(), ids => take_fault(&ctx, ops::count_experts(&ctx, ids, counts.view()?, scope))?);
     counts.tensor()
 }
 
@@ -42,7 +36,7 @@ pub fn update_bias(counts: &Tensor, bias: &Tensor, rate: f32) -> Result<()> {
     let counts = borrow(&counts)?;
     borrow_mut(
         [bias],
-        |[bias]| with_indices!(OP, "counts", counts, counts => Ok(ops::update_bias(&ctx, counts, bias.typed()?, rate)?)),
+        |[bias]| with_ids!(OP, "counts", counts.untyped(), counts => Ok(ops::update_bias(&ctx, counts, bias.typed()?, rate)?)),
     )
 }
 
@@ -61,7 +55,7 @@ pub fn aux_loss(
     loss("aux_loss", logits, padding, move |ctx, pass, logits, padding, out| {
         let options = padding.map_or(options, |mask| options.padding(mask));
         let counts = borrow(&counts)?;
-        with_indices!("aux_loss", "counts", counts, counts => match pass {
+        with_ids!("aux_loss", "counts", counts.untyped(), counts => match pass {
             Pass::Forward => ops::aux_loss(ctx, logits, counts, out, options)?,
             Pass::Backward => ops::aux_loss_bwd(ctx, logits, counts, out, options)?,
         });
@@ -103,13 +97,13 @@ fn loss(
     padding
         .map_or(Ok(()), |mask| expect_same_tokens(op, "padding", mask.dims(), leading(&logits)))?;
     let input = logits.clone();
-    let padding = column(op, "padding", padding, DType::U8)?;
+    let padding =
+        padding.map(|mask| typed(op, "padding", &mask.flatten_all()?, DType::U8)).transpose()?;
     let run = move |pass, mut out: Output| {
-        let ctx = context(input.device())?;
-        let logits = borrow(&input)?;
-        let padding = borrow_some(&padding)?;
+        let padding = padding.as_ref().map(borrow).transpose()?;
         let padding = padding.as_ref().map(|mask| mask.view()).transpose()?;
-        kernel(&ctx, pass, logits.view()?, padding, out.view()?).map(|()| out)
+        let ctx = context(input.device())?;
+        kernel(&ctx, pass, borrow(&input)?.view()?, padding, out.view()?).map(|()| out)
     };
     let loss = run(Pass::Forward, Output::new(logits.device(), DType::F32, ())?)?;
     let input = logits.clone();

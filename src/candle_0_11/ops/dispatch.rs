@@ -6,12 +6,11 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::record;
-use crate::candle_0_11::memory::{
-    Output, borrow_some, floats, in_rows, leading, typed, with_float, with_indices,
-};
-use crate::candle_0_11::{Borrowed, borrow, context, ensure};
-use crate::interop::{expect_same_tokens, take_fault};
+use crate::candle_0_11::memory::{Output, floats, in_rows, leading, read_all, typed, with_float};
+use crate::candle_0_11::{borrow, context, ensure};
+use crate::interop::{expect_same_tokens, take_fault, with_ids};
 use crate::ops::{self, PlanOptions, ZipGrads, ZipOptions};
+use crate::{Dyn, View};
 
 /// An [`ops::Plan`] whose sizes the host knows. Clones share it.
 #[derive(Clone, Debug)]
@@ -30,8 +29,7 @@ pub fn plan(ids: &Tensor, options: PlanOptions) -> Result<Plan> {
     let ctx = context(ids.device())?;
     let ids = in_rows(ids)?;
     let ids = borrow(&ids)?;
-    let tables =
-        with_indices!("plan", "ids", ids, ids => take_fault(&ctx, ops::plan(&ctx, ids, options))?);
+    let tables = with_ids!("plan", "ids", ids.untyped(), ids => take_fault(&ctx, ops::plan(&ctx, ids, options))?);
     let offsets = tables.offsets().to_vec(&ctx)?.into_iter().map(|row| row as usize).collect();
     Ok(Plan { tables: Arc::new(tables), offsets, tokens })
 }
@@ -72,21 +70,17 @@ pub fn unzip(x: &Tensor, plan: &Plan) -> Result<Tensor> {
     })
 }
 
-fn weighted<'a>(weights: &'a Option<Borrowed<'_>>) -> Result<ZipOptions<'a>> {
+fn weighted(weights: Option<View<'_, Dyn>>) -> crate::Result<ZipOptions<'_>> {
     let options = ZipOptions::default();
-    weights.as_ref().map_or(Ok(options), |weights| Ok(options.weights(weights.view()?)))
+    weights.map_or(Ok(options), |weights| Ok(options.weights(weights.typed()?)))
 }
 
 /// Adds up each token's rows of `y` `[M, H]`, times their `weights` `[.., K]` of f32 if there are
 /// any. The result has the leading axes of the plan's ids.
 pub fn zip(y: &Tensor, plan: &Plan, weights: Option<&Tensor>) -> Result<Tensor> {
     let y = floats("zip", "y", y)?;
-    ensure!(
-        y.rank() == 2 && y.dims()[0] == plan.rows(),
-        "zip: `y` has shape {:?}, expected [{}, H]",
-        y.dims(),
-        plan.rows()
-    );
+    let (shape, rows) = (y.dims(), plan.rows());
+    ensure!(leading(&y) == [rows], "zip: `y` has shape {shape:?}, expected [{rows}, H]");
     let weights =
         weights.map(|weights| typed("zip", "weights", weights, DType::F32)).transpose()?;
     weights.iter().try_for_each(|weights| {
@@ -94,11 +88,10 @@ pub fn zip(y: &Tensor, plan: &Plan, weights: Option<&Tensor>) -> Result<Tensor> 
     })?;
     let mut out = Output::new(y.device(), y.dtype(), [&plan.tokens, &y.dims()[1..]].concat())?;
     let ctx = context(y.device())?;
-    with_float!(y.dtype(), T => {
-        let y = borrow(&y)?;
-        let weights = borrow_some(&weights)?;
-        ops::zip(&ctx, y.view::<T>()?, plan.tables(), out.view::<T>()?, weighted(&weights)?)?
-    });
+    with_float!(y.dtype(), T => read_all([weights.as_ref(), Some(&y)], |views| {
+        let y = views[1].expect("it was given").typed::<T>()?;
+        ops::zip(&ctx, y, plan.tables(), out.untyped().typed::<T>()?, weighted(views[0])?)
+    }))?;
 
     let plan = plan.clone();
     let inputs = Vec::from_iter([y.clone()].into_iter().chain(weights.clone()));
@@ -110,12 +103,12 @@ pub fn zip(y: &Tensor, plan: &Plan, weights: Option<&Tensor>) -> Result<Tensor> 
         with_float!(y.dtype(), T => {
             let dout = borrow(dout)?;
             let y = borrow(&y)?;
-            let weights = borrow_some(&weights)?;
             let mut grads = ZipGrads::new(dy.view::<T>()?);
             if let Some(dweights) = &mut dweights {
                 grads = grads.dweights(dweights.view()?, y.view()?);
             }
-            ops::zip_bwd(&ctx, dout.view::<T>()?, plan.tables(), grads, weighted(&weights)?)?
+            let dout = dout.view::<T>()?;
+            read_all([weights.as_ref()], |w| ops::zip_bwd(&ctx, dout, plan.tables(), grads, weighted(w[0])?))?
         });
         Ok(vec![Some(dy.tensor()?), dweights.map(Output::tensor).transpose()?])
     })

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::expect_no_gradient;
-use crate::candle_0_11::memory::{Output, expect_float, floats, typed, with_float};
+use crate::candle_0_11::memory::{Output, expect_float, floats, read, typed, with_float};
 use crate::candle_0_11::{borrow, context};
 use crate::{F8E4M3, QuantizedView, QuantizedViewMut, Scheme, ops};
 
@@ -26,19 +26,8 @@ impl Quantized {
     }
 }
 
-/// Evaluates an expression with `$S` and `$dtype` naming the type of a scheme's scales.
-macro_rules! with_scales {
-    ($scheme:expr, $S:ident, $dtype:ident => $body:expr) => {
-        if $scheme.scale_dtype() == crate::DType::F32 {
-            type $S = f32;
-            let $dtype = DType::F32;
-            $body
-        } else {
-            type $S = i32;
-            let $dtype = DType::I32;
-            $body
-        }
-    };
+fn scale_type(scheme: Scheme) -> DType {
+    if scheme.scale_dtype() == crate::DType::F32 { DType::F32 } else { DType::I32 }
 }
 
 /// Quantises `x` `[.., C]`. It has no gradient. See [`ops::quantize`].
@@ -49,13 +38,11 @@ pub fn quantize(x: &Tensor, scheme: Scheme) -> Result<Quantized> {
     let ctx = context(device)?;
     let values = borrow(&x)?;
     let mut codes = Output::new(device, DType::F8E4M3, x.shape())?;
-    with_scales!(scheme, S, dtype => {
-        let shape = scheme.scale_shape(values.untyped().shape());
-        let mut scales = Output::new(device, dtype, &shape)?.zeroed()?;
-        let out = QuantizedViewMut::new(codes.view::<F8E4M3>()?, scales.view::<S>()?, scheme)?;
-        with_float!(x.dtype(), X => ops::quantize(&ctx, values.view::<X>()?, out, Default::default())?);
-        Ok(Quantized::new(codes.tensor()?, scales.tensor()?, scheme))
-    })
+    let shape = scheme.scale_shape(values.untyped().shape());
+    let mut scales = Output::new(device, scale_type(scheme), &shape)?.zeroed()?;
+    let out = QuantizedViewMut::new(codes.view::<F8E4M3>()?, scales.untyped(), scheme)?;
+    with_float!(x.dtype(), X => ops::quantize(&ctx, values.view::<X>()?, out, Default::default())?);
+    Ok(Quantized::new(codes.tensor()?, scales.tensor()?, scheme))
 }
 
 /// Each code times its scale, as `dtype`. It has no gradient. See [`ops::dequantize`].
@@ -68,12 +55,10 @@ pub fn dequantize(x: &Quantized, dtype: DType) -> Result<Tensor> {
     let codes = typed(OP, "codes", &x.codes, DType::F8E4M3)?;
     let ctx = context(device)?;
     let mut out = Output::new(device, dtype, codes.shape())?;
-    with_scales!(x.scheme, S, scale_type => {
-        let scales = typed(OP, "scales", &x.scales, scale_type)?;
-        let codes = borrow(&codes)?;
-        let scales = borrow(&scales)?;
-        let x = QuantizedView::new(codes.view::<F8E4M3>()?, scales.view::<S>()?, x.scheme)?;
-        with_float!(dtype, Y => ops::dequantize(&ctx, x, out.view::<Y>()?, Default::default())?);
-    });
+    let scales = typed(OP, "scales", &x.scales, scale_type(x.scheme))?;
+    read([&codes, &scales], |[codes, scales]| {
+        let x = QuantizedView::new(codes.typed::<F8E4M3>()?, scales, x.scheme)?;
+        with_float!(dtype, Y => ops::dequantize(&ctx, x, out.untyped().typed::<Y>()?, Default::default()))
+    })?;
     out.tensor()
 }

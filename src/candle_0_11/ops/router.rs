@@ -3,25 +3,34 @@
 use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::record;
-use crate::candle_0_11::memory::{Output, borrow_some, column, leading, typed};
+use crate::candle_0_11::memory::{Output, in_rows, leading, read, read_all, typed};
 use crate::candle_0_11::{borrow, context, ensure};
-use crate::interop::expect_same_tokens;
+use crate::interop::{DynRouter, expect_same_tokens};
 use crate::ops::{self, Score};
 
 /// [`ops::RouterOptions`] with tensors.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RouterOptions {
-    plain: ops::RouterOptions<'static>,
-    pub(in crate::candle_0_11) score: Score,
+    pub(in crate::candle_0_11) plain: ops::RouterOptions<'static>,
     pub(in crate::candle_0_11) bias: Option<Tensor>,
     padding: Option<Tensor>,
+    /// The experts of each token id, in a layer that routes by those.
+    pub(in crate::candle_0_11) table: Option<Tensor>,
+    recorded: Option<Tensor>,
+    token_ids: Option<Tensor>,
+}
+
+impl From<ops::RouterOptions<'static>> for RouterOptions {
+    fn from(plain: ops::RouterOptions<'static>) -> Self {
+        Self { plain, bias: None, padding: None, table: None, recorded: None, token_ids: None }
+    }
 }
 
 impl RouterOptions {
     /// Chooses the experts with the largest scores, and takes those as their weights.
     pub fn new(score: Score) -> Self {
-        Self { plain: ops::RouterOptions::new(score), score, bias: None, padding: None }
+        ops::RouterOptions::new(score).into()
     }
 
     /// Short for `new(Score::Softmax)`.
@@ -60,19 +69,25 @@ impl RouterOptions {
         Self { padding: Some(mask.clone()), ..self }
     }
 
-    fn lend(&self, work: impl FnOnce(ops::RouterOptions<'_>) -> Result<()>) -> Result<()> {
-        let bias = column("router", "bias", self.bias.as_ref(), DType::F32)?;
-        let padding = column("router", "padding", self.padding.as_ref(), DType::U8)?;
-        let bias = borrow_some(&bias)?;
-        let padding = borrow_some(&padding)?;
-        let mut options = self.plain;
-        if let Some(bias) = &bias {
-            options = options.bias(bias.view()?);
-        }
-        if let Some(padding) = &padding {
-            options = options.padding(padding.view()?);
-        }
-        work(options)
+    /// Routing replay: the tokens go to the experts `ids` `[.., K]`, and the router gives their weights.
+    pub fn replay(self, ids: &Tensor) -> Self {
+        Self { recorded: Some(ids.clone()), ..self }
+    }
+
+    /// What a published layer that routes by token id needs. Others ignore it.
+    pub fn token_ids(self, ids: &Tensor) -> Self {
+        Self { token_ids: Some(ids.clone()), ..self }
+    }
+
+    fn lend(&self, work: impl FnOnce(DynRouter<'_>) -> Result<()>) -> Result<()> {
+        let [bias, padding, token_ids] = [&self.bias, &self.padding, &self.token_ids]
+            .map(|own| own.as_ref().map(Tensor::flatten_all).transpose());
+        let recorded = self.recorded.as_ref().map(in_rows).transpose();
+        let tensors = [bias?, padding?, recorded?, token_ids?, self.table.clone()];
+        read_all(tensors.iter().map(Option::as_ref), |views| {
+            let [bias, padding, recorded, token_ids, table] = std::array::from_fn(|at| views[at]);
+            Ok(work(DynRouter { options: self.plain, bias, padding, recorded, token_ids, table }))
+        })?
     }
 }
 
@@ -94,39 +109,30 @@ pub fn router(logits: &Tensor, topk: usize, options: &RouterOptions) -> Result<R
     ensure!(logits.rank() >= 2, "router: `logits` has shape {:?}, expected [.., E]", logits.dims());
     ensure!(topk <= ops::MAX_TOPK, "router: `topk` is {topk}, more than {}", ops::MAX_TOPK);
     let logits = typed("router", "logits", logits, DType::F32)?;
-    let masks = options.padding.iter();
-    masks
-        .map(Tensor::dims)
-        .try_for_each(|mask| expect_same_tokens("router", "padding", mask, leading(&logits)))?;
+    for (name, tokens) in [
+        ("padding", options.padding.as_ref().map(Tensor::dims)),
+        ("token_ids", options.token_ids.as_ref().map(Tensor::dims)),
+        ("replay", options.recorded.as_ref().map(leading)),
+    ] {
+        expect_same_tokens("router", name, tokens.unwrap_or_default(), leading(&logits))?;
+    }
+    let ctx = context(logits.device())?;
     let mut ids = Output::per_row(&logits, DType::U32, topk)?;
     let mut weights = Output::per_row(&logits, DType::F32, topk)?;
-    options.lend(|options| {
-        let ctx = context(logits.device())?;
-        let logits = borrow(&logits)?;
-        Ok(ops::router(&ctx, logits.view()?, ids.view()?, weights.view()?, options)?)
+    options.lend(|router| {
+        Ok(router.forward(&ctx, borrow(&logits)?.view()?, ids.view()?, weights.view()?)?)
     })?;
 
     let ids = ids.tensor()?;
     let padding = options.padding.clone();
-    let input = logits.clone();
-    let chosen = ids.clone();
+    let [input, chosen] = [logits.clone(), ids.clone()];
     let options = options.clone();
     let weights = record("router", weights, std::slice::from_ref(&logits), move |dweights| {
         let ctx = context(input.device())?;
         let mut dlogits = Output::like(&input)?;
-        let logits = borrow(&input)?;
-        let ids = borrow(&chosen)?;
-        let dweights = borrow(dweights)?;
-        options.lend(|options| {
-            let ids = ids.untyped().reinterpret::<i32>()?;
-            Ok(ops::router_bwd(
-                &ctx,
-                logits.view()?,
-                ids,
-                dweights.view()?,
-                dlogits.view()?,
-                options,
-            )?)
+        let out = dlogits.view()?;
+        options.lend(|router| {
+            read([&input, &chosen, dweights], |views| router.backward(&ctx, views, out))
         })?;
         Ok(vec![Some(dlogits.tensor()?)])
     })?;

@@ -4,11 +4,10 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::candle_0_11::autograd::{expect_no_gradient, record};
 use crate::candle_0_11::memory::{
-    Output, cast, expect_apart, expect_float, floats, in_rows, typed, with_float, with_indices,
-    write,
+    Output, cast, expect_apart, expect_float, floats, in_rows, typed, with_float, write,
 };
 use crate::candle_0_11::{argument_error, borrow, context};
-use crate::interop::take_fault;
+use crate::interop::{take_fault, with_ids};
 use crate::ops::{self, DistinctIndices};
 
 /// Checks that there are chunks, all matrices of one type. Gives the first, and their rows together.
@@ -35,7 +34,7 @@ pub fn tokens_zip_unique_add_subbatch(acc: &[Tensor], index: &Tensor, y: &Tensor
     expect_apart(OP, "y", &y, &chunks)?;
     let index = {
         let index = borrow(&index)?;
-        with_indices!(OP, "index", index, index => take_fault(&ctx, DistinctIndices::new(&ctx, index, tokens))?)
+        with_ids!(OP, "index", index.untyped(), index => take_fault(&ctx, DistinctIndices::new(&ctx, index, tokens))?)
     };
     write(&chunks, |chunks| {
         with_float!(first.dtype(), A => with_float!(y.dtype(), Y => {

@@ -72,6 +72,11 @@ impl LoadOptions {
         Self { dry_run: true, ..self }
     }
 
+    /// Whether this is a [dry run](Self::dry_run).
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run
+    }
+
     pub(super) fn is_optional(&self, key: &str) -> bool {
         self.tied.contains(key) || self.optional.iter().any(|pattern| pattern.matches(key))
     }

@@ -32,6 +32,7 @@ use crate::{Context, DType, Result};
 #[must_use]
 pub struct ExportOptions {
     merges: bool,
+    as_trained: bool,
     force: bool,
 }
 
@@ -42,6 +43,12 @@ impl ExportOptions {
     #[doc(alias = "merge_and_unload")]
     pub fn merge_adapter(self) -> Self {
         Self { merges: true, ..self }
+    }
+
+    /// Writes the state's tensors in their own types, and not in the model's. Training a bf16 model in
+    /// f32 then loses no small change to rounding.
+    pub fn as_trained(self) -> Self {
+        Self { as_trained: true, ..self }
     }
 
     /// Allows a destination that is not empty. The model there is deleted once the new one is whole.
@@ -106,10 +113,11 @@ impl Model {
             // It goes before any rank returns.
             let _scratch = scratch;
             let trained = Checkpoint::open(&saved)?;
-            let exporter = Exporter { model: self, trained, staging: Staging::new(&folder)? };
+            let exporter =
+                Exporter { model: self, options, trained, staging: Staging::new(&folder)? };
             let (source, conversion) = match self.adapter.as_ref().filter(|_| !options.merges) {
                 Some(adapter) => (exporter.adapter(adapter, &plan, &folder)?, options.conversion()),
-                None => exporter.whole_model(&plan, options)?,
+                None => exporter.whole_model(&plan)?,
             };
             std::fs::remove_dir_all(&saved).on("delete", &saved)?;
             convert(&source, destination, &conversion).map(drop)
@@ -166,6 +174,7 @@ fn is_factor(role: Role) -> bool {
 /// Rank 0's part of an export.
 pub(super) struct Exporter<'a> {
     pub model: &'a Model,
+    options: &'a ExportOptions,
     /// What the ranks have saved.
     trained: Checkpoint,
     pub staging: Staging,
@@ -174,6 +183,12 @@ pub(super) struct Exporter<'a> {
 impl Exporter<'_> {
     pub fn changed(&self, key: &str) -> Option<Expr> {
         files::find(&self.trained, key)
+    }
+
+    /// The type in which `key`, which has changed or is laid out anew, takes the place of `stored`.
+    fn new_type(&self, key: &str, stored: &Expr) -> DType {
+        let trained = self.changed(key).filter(|_| self.options.as_trained);
+        trained.map_or(float_type(stored), |trained| trained.dtype)
     }
 
     /// A block's whole tensor: the state's, or else the one that it started as.
@@ -258,7 +273,8 @@ impl Exporter<'_> {
                      its rules and `--reverse`",
                     mapping.keys[0]
                 );
-                self.stage(located, &self.current(block, located, float_type(&stored[0]))?)?;
+                let dtype = self.new_type(&tensor.key, &stored[0]);
+                self.stage(located, &self.current(block, located, dtype)?)?;
             }
             replaced.extend(mapping.keys.iter().map(String::as_str));
         }
@@ -266,11 +282,8 @@ impl Exporter<'_> {
     }
 
     /// The model's files with the staged tensors in place of theirs, and how to write them.
-    fn whole_model(
-        mut self,
-        plan: &Plan,
-        options: &ExportOptions,
-    ) -> Result<(Checkpoint, ConvertOptions)> {
+    fn whole_model(mut self, plan: &Plan) -> Result<(Checkpoint, ConvertOptions)> {
+        let options = self.options;
         let base = self.model.checkpoint();
         let mut replaced = HashSet::new();
         for block in &plan.blocks {
@@ -282,8 +295,11 @@ impl Exporter<'_> {
         for (key, new, old) in self.changed_outside(plan) {
             if !self.staging.has(&key) {
                 let is_float = is_castable(old.dtype) || old.is_scaled();
-                let new =
-                    if is_float { floats(&new, float_type(&old))? } else { new.cast(old.dtype)? };
+                let new = if is_float {
+                    floats(&new, self.new_type(&key, &old))?
+                } else {
+                    new.cast(old.dtype)?
+                };
                 self.staging.append(&key, &new.shape, &new)?;
             }
         }

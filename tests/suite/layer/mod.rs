@@ -1,6 +1,7 @@
 //! The layer, its stages one by one, and the example that runs it.
 
 mod backward;
+mod block;
 mod costs;
 mod cublaslt;
 mod example;
@@ -32,6 +33,7 @@ pub fn register(suite: &mut Suite) {
         costs::register,
         heap::register,
         cublaslt::register,
+        block::register,
         example::register,
     ] {
         register(suite);

@@ -134,23 +134,23 @@ fn ops_check_their_operands(ctx: &Context) -> Outcome {
     let (options, mut narrow) = (AdamwOptions::default(), Matrix::<bf16>::zeros(ctx, [1, 2])?);
     let state = AdamwState::new(&mut m, &mut v, &gradient);
     expect_error(
-        ops::adamw(ctx, &gradient, &mut narrow, state, None, &options),
+        ops::adamw(ctx, &gradient, &mut narrow, state, None, options),
         Argument,
         &["needs a master"],
     )?;
     let state = AdamwState::new(&mut m, &mut long, &gradient);
     expect_error(
-        ops::adamw(ctx, &gradient, &mut weight, state, None, &options),
+        ops::adamw(ctx, &gradient, &mut weight, state, None, options),
         Argument,
         &["`moment2` has shape [1, 3]"],
     )?;
     let state = AdamwState::new(&mut m, &mut v, &long);
     expect_error(
-        ops::adamw(ctx, &gradient, &mut weight, state, None, &options),
+        ops::adamw(ctx, &gradient, &mut weight, state, None, options),
         Argument,
         &["`powers`"],
     )?;
-    expect_error(ops::advance_betas(ctx, &mut long, None, &options), Argument, &["`powers`"])?;
+    expect_error(ops::advance_betas(ctx, &mut long, None, options), Argument, &["`powers`"])?;
     expect_error(
         GradientNorm::new(ctx)?.finish(ctx, &mut ThreadComm::solo(), 0.0),
         Argument,

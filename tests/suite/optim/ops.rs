@@ -74,9 +74,9 @@ fn adamw_case(stage: &mut Stage<'_>, case: Case) -> Outcome {
     typed!(float W = weight_type, float M = moment_type => {
         let state = AdamwState::<M>::new(m.view_mut(), v.view_mut(), powers_there.view());
         let state = if weight_type == BF16 { state.master(master.view_mut()) } else { state };
-        ops::adamw::<W, M>(ctx, gradient.view(), weight.view_mut(), state, norm.as_ref(), &options)
+        ops::adamw::<W, M>(ctx, gradient.view(), weight.view_mut(), state, norm.as_ref(), options)
     })?;
-    ops::advance_betas(ctx, powers_there.view_mut(), norm.as_ref(), &options)?;
+    ops::advance_betas(ctx, powers_there.view_mut(), norm.as_ref(), options)?;
 
     let found = [("master", master), ("moment1", m), ("moment2", v), ("weight", weight)];
     for (at, (name, found)) in found.iter().enumerate().skip(usize::from(weight_type == F32)) {

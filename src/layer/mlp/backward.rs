@@ -1,0 +1,221 @@
+//! The MLP's dgrad, and what its wgrad needs.
+
+use std::sync::Arc;
+
+use super::batch::MlpBatch;
+use super::{MlpExperts, SwigluSaved};
+use crate::error::ensure;
+use crate::layer::config::ACTIVATIONS;
+use crate::ops::gemm::WgradPrecision;
+use crate::ops::{self, ActivationGrad, DgradOptions, QuantizeOptions};
+use crate::{
+    Context, Dyn, F8E4M3, Float, Matrix, Operand, OperandMut, Quantized, Result, View, ViewMut,
+};
+
+/// What both dgrad and wgrad of this crate's experts are made from: 3I values for each row, or 2I
+/// without a gate.
+#[derive(Debug)]
+pub struct SwigluPartials<T> {
+    /// The gradient of the pre-activation.
+    pub(super) dgate_up: Matrix<T>,
+    /// `[rows, I]`: the input of the second GEMM, with the routing weights if they are on the output.
+    pub(super) activated: Matrix<T>,
+    pub(super) lora: [Option<LoraPartials>; 2],
+    pub(super) scaled: Option<ScaledWeights>,
+    pub(super) weights_on_input: bool,
+    pub(super) precision: WgradPrecision,
+}
+
+/// An adapter's `[rows, r]` of both passes, each with its scale.
+#[derive(Debug)]
+pub(super) struct LoraPartials {
+    pub shrunk: Arc<Matrix<Dyn>>,
+    pub shrunk_grad: Matrix<Dyn>,
+}
+
+/// The routing weights times their experts' scales, and the gradient of those.
+#[derive(Debug)]
+pub(super) struct ScaledWeights {
+    pub weights: Matrix<f32>,
+    pub gradient: Matrix<f32>,
+}
+
+impl<T: Float> MlpExperts<'_, T> {
+    /// Gives the pre-activation again, with the forward pass's bits. `spare` may be overwritten.
+    fn recompute(
+        &self,
+        ctx: &Context,
+        batch: MlpBatch<'_>,
+        saved: &SwigluSaved,
+        pre_activation: &mut Matrix<T>,
+        spare: &mut Matrix<T>,
+    ) -> Result<()> {
+        if let Some((lora, shrunk)) = self.gate_up.lora.zip(saved.shrunk[0].as_ref()) {
+            lora.expand(ctx, shrunk, batch.groups, pre_activation.view_mut().erase())?;
+        }
+        let options = batch.gemm_options();
+        // With other sizes, tensor cores may take the GEMM alone but not with its activation.
+        let (out, options) = match ctx.fuses_gemms() && !self.sizes.inner.is_multiple_of(32) {
+            true => (spare, options.activation(self.activation).pre_activation(pre_activation)),
+            false => (pre_activation, options),
+        };
+        self.gate_up.forward(ctx, batch.x, batch.groups, OperandMut::from(out).erase(), options)
+    }
+
+    pub(super) fn run_partials(
+        &self,
+        ctx: &Context,
+        batch: MlpBatch<'_>,
+        saved: &SwigluSaved,
+        dout: View<'_, T>,
+        dweights: ViewMut<'_, f32>,
+    ) -> Result<SwigluPartials<T>> {
+        self.expect_batch(&batch)?;
+        ensure!(
+            self.gate_up.lora.is_some() == saved.shrunk[0].is_some(),
+            "MlpExperts: `gate_up` has an adapter in only one of the two passes"
+        );
+        let kept =
+            saved.shrunk.iter().flatten().map(|shrunk| &**shrunk).chain(&saved.pre_activation);
+        let rows = kept.map(Matrix::rows).fold(batch.weights.rows(), usize::min);
+        let batch = MlpBatch { weights: batch.weights.slice_rows(..rows)?, ..batch };
+        let mut dweights = dweights.slice_rows(..rows)?;
+        let mut scaled = match self.scaled_weights(ctx, batch)? {
+            Some(weights) => {
+                Some(ScaledWeights { weights, gradient: Matrix::scratch(ctx, [rows, 1])? })
+            }
+            None => None,
+        };
+        let (weights, mut drow_weights) = match &mut scaled {
+            Some(ScaledWeights { weights, gradient }) => (weights.view(), gradient.view_mut()),
+            None => (batch.weights, dweights.view_mut()),
+        };
+
+        let mut dgate_up = Matrix::<T>::scratch(ctx, [rows, self.sizes.pre_activation])?;
+        let mut activated = Matrix::<T>::scratch(ctx, [rows, self.sizes.inner])?;
+        let gradient = match &saved.pre_activation {
+            Some(kept) => {
+                ActivationGrad::new(self.activation, kept.view().slice_rows(..rows)?.typed::<T>()?)
+            }
+            None => {
+                self.recompute(ctx, batch, saved, &mut dgate_up, &mut activated)?;
+                ActivationGrad::in_place(self.activation)
+            }
+        };
+        let mut down_shrunk_grad = None;
+        if let Some(lora) = self.down.lora {
+            let low_rank =
+                lora.shrink_grad(ctx, dout.erase(), batch.groups, rows, batch.dgrad_options())?;
+            lora.expand_grad(ctx, &low_rank, batch.groups, activated.view_mut().erase())?;
+            down_shrunk_grad = Some(low_rank);
+        }
+        let gradient = match self.weights_on_input {
+            true => gradient.input_weights(weights),
+            false => gradient.row_weights(weights),
+        };
+        let gradient = gradient.drow_weights(&mut drow_weights).activated(&mut activated);
+        self.down_dgrad(ctx, batch, dout, gradient, &mut dgate_up)?;
+
+        if let Some(bias) = self.down.bias.filter(|_| self.weights_follow_down()) {
+            let options = batch.bias_options();
+            let dout = if batch.by_token { dout } else { dout.slice_rows(..rows)? };
+            ops::bias_row_weights_grad(ctx, dout, bias, batch.groups, drow_weights, options)?;
+        }
+        if let Some((scaled, scales)) = scaled.as_ref().zip(self.scales) {
+            let options = Default::default();
+            ops::grouped_gemm_dgrad(
+                ctx,
+                &scaled.gradient,
+                scales,
+                batch.groups,
+                dweights,
+                options,
+            )?;
+        }
+
+        let mut lora = [None, None];
+        if let Some((adapter, shrunk)) = self.gate_up.lora.zip(saved.shrunk[0].clone()) {
+            let dout = dgate_up.view().erase();
+            let shrunk_grad =
+                adapter.shrink_grad(ctx, dout, batch.groups, rows, Default::default())?;
+            lora[0] = Some(LoraPartials { shrunk, shrunk_grad });
+        }
+        if let Some((adapter, shrunk_grad)) = self.down.lora.zip(down_shrunk_grad) {
+            let x = Operand::from(&activated).erase();
+            let shrunk = match saved.shrunk[1].clone() {
+                Some(shrunk) => shrunk,
+                None => Arc::new(adapter.shrink(ctx, x, batch.groups, rows, Default::default())?),
+            };
+            lora[1] = Some(LoraPartials { shrunk, shrunk_grad });
+        }
+        let Self { weights_on_input, precision, .. } = *self;
+        Ok(SwigluPartials { dgate_up, activated, lora, scaled, weights_on_input, precision })
+    }
+
+    /// From the output's gradient, through the activation, to that of the pre-activation.
+    fn down_dgrad(
+        &self,
+        ctx: &Context,
+        batch: MlpBatch<'_>,
+        dout: View<'_, T>,
+        gradient: ActivationGrad<'_>,
+        dgate_up: &mut Matrix<T>,
+    ) -> Result<()> {
+        let rows = dgate_up.rows();
+        let mut options = batch.dgrad_options();
+        let mut codes;
+        let dout = if !self.is_fp8() {
+            Operand::from(dout).erase()
+        } else if batch.by_token && batch.groups.whole_plan().is_none() {
+            // A sub-batch has few of the tokens.
+            codes = Quantized::<F8E4M3>::scratch(ctx, [rows, self.sizes.hidden], ACTIVATIONS)?;
+            let own = batch.groups.plan_rows(ctx.op("Fp8Experts")?, rows)?;
+            ops::quantize_unzip(ctx, dout, own, &mut codes)?;
+            options = DgradOptions::default();
+            Operand::from(&codes).erase()
+        } else {
+            codes = quantized(ctx, dout, QuantizeOptions::default())?;
+            Operand::from(&codes).erase()
+        };
+        let dx = dgate_up.view_mut().erase();
+        self.down.dgrad(ctx, dout, batch.groups, dx, options.activation(gradient))
+    }
+
+    pub(super) fn run_input_grads(
+        &self,
+        ctx: &Context,
+        batch: MlpBatch<'_>,
+        partials: &SwigluPartials<T>,
+        dx: ViewMut<'_, T>,
+    ) -> Result<()> {
+        let rows = batch.rows_shared_with(partials.dgate_up.view());
+        let mut dx = dx.slice_rows(..rows)?.erase();
+        ensure!(
+            self.gate_up.lora.is_some() == partials.lora[0].is_some(),
+            "MlpExperts: the partials are those of other experts"
+        );
+        if let Some((lora, low_rank)) = self.gate_up.lora.zip(partials.lora[0].as_ref()) {
+            lora.expand_grad(ctx, &low_rank.shrunk_grad, batch.groups, dx.view_mut())?;
+        }
+        let dgate_up = partials.dgate_up.view().slice_rows(..rows)?;
+        let codes;
+        let dout = if self.is_fp8() {
+            let all = QuantizeOptions::default();
+            let options = batch.groups.whole_plan().map_or(all, |plan| all.stop_at(plan));
+            codes = quantized(ctx, dgate_up, options)?;
+            Operand::from(&codes).erase()
+        } else {
+            Operand::from(dgate_up).erase()
+        };
+        self.gate_up.dgrad(ctx, dout, batch.groups, dx, Default::default())
+    }
+}
+
+fn quantized<T: Float>(
+    ctx: &Context,
+    x: View<'_, T>,
+    options: QuantizeOptions<'_>,
+) -> Result<Quantized<F8E4M3>> {
+    let mut codes = Quantized::scratch(ctx, x.shape(), ACTIVATIONS)?;
+    ops::quantize(ctx, x, &mut codes, options).map(|()| codes)
+}
