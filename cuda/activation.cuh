@@ -1,5 +1,5 @@
 // The arithmetic of the activations, shared by the GEMMs' epilogues and SwiGLU's own kernels.
-// src/ops/activation/mod.rs says how to add one.
+// CONTRIBUTING.md says how to add one.
 #pragma once
 
 #include "abi/gemm.h"

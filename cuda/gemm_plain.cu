@@ -75,6 +75,7 @@ DEVICE void add_step(const TileOfA& a, const TileOfB& b, const int (&cols)[2], R
 }
 
 // Each segment in turn moves to the front, so that the epilogues are compiled once.
+template <EpilogueKind kEpilogue>
 DEVICE void finish(const GemmParams& p, EpilogueKind epilogue, const GemmTile& tile,
                    RowAcc (&acc)[2]) {
 #pragma unroll 1
@@ -85,9 +86,9 @@ DEVICE void finish(const GemmParams& p, EpilogueKind epilogue, const GemmTile& t
 #pragma unroll 1
     for (int col = 0; col < cols && tile.n + col < p.n; col += kHalfCols) {
       const SegmentEpilogue<false> segment(p, epilogue, tile, row, col);
-      if (epilogue == kActivation) {
+      if constexpr (kEpilogue == kActivation) {
         segment.activation<true>(acc[0][0], acc[0][1]);
-      } else if (epilogue == kActivationGrad) {
+      } else if constexpr (kEpilogue == kActivationGrad) {
         segment.activation_grad(acc[0][0]);
       } else {
         segment.linear(acc[0][0]);
@@ -99,10 +100,13 @@ DEVICE void finish(const GemmParams& p, EpilogueKind epilogue, const GemmTile& t
   }
 }
 
-KERNEL(gemm_plain, kTileThreads, GemmParams) {
+// All epilogues in one kernel would spill. The linear one also serves wgrad.
+template <EpilogueKind kEpilogue>
+DEVICE void gemm_plain(const GemmParams& p) {
   __shared__ TileOfA a;
   __shared__ TileOfB b;
-  const EpilogueKind epilogue = static_cast<EpilogueKind>(p.epilogue.kind);
+  const EpilogueKind epilogue =
+      kEpilogue == kLinear && p.epilogue.kind == kWeightGrad ? kWeightGrad : kEpilogue;
   GemmTile tile;
   for (TileScheduler scheduler; scheduler.next(p, epilogue, static_cast<Major>(p.a.major), tile);) {
     const Extent left = cols_from(p, epilogue, tile, 0);
@@ -119,6 +123,10 @@ KERNEL(gemm_plain, kTileThreads, GemmParams) {
       __syncthreads();
       if (tile.m + warp_in_block() * 16 < tile.m_end) add_step(a, b, cols, acc);
     }
-    finish(p, epilogue, tile, acc);
+    finish<kEpilogue>(p, epilogue, tile, acc);
   }
 }
+
+KERNEL(gemm_plain_linear, kTileThreads, GemmParams) { gemm_plain<kLinear>(p); }
+KERNEL(gemm_plain_activation, kTileThreads, GemmParams) { gemm_plain<kActivation>(p); }
+KERNEL(gemm_plain_activation_grad, kTileThreads, GemmParams) { gemm_plain<kActivationGrad>(p); }

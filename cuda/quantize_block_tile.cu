@@ -28,7 +28,7 @@ DEVICE void assume_rowwise_f32(ScalesArg& scales, QuantAxisArg& axis, bool trans
 }
 
 template <class X, bool kWide>
-DEVICE void quantize_squares(const QuantizeBlockTilesParams& p) {
+DEVICE void quantize_block_tiles(const QuantizeBlockTilesParams& p) {
   if constexpr (kBytes<X> == 1) {
     // At two bytes an element, choices made at run time weigh most. So the form that the weight
     // gradients need, in whole block tiles, gets a copy of the code in which they are constants.
@@ -58,7 +58,7 @@ DEVICE void quantize_squares(const QuantizeBlockTilesParams& p) {
 
 // For blocks along columns. A thread block takes one tile.
 template <class Code, class Out, bool kWide>
-DEVICE void dequantize_squares(const DequantizeBlockTilesParams& p) {
+DEVICE void dequantize_block_tiles(const DequantizeBlockTilesParams& p) {
   const BlockTileIterator tiles(p.grid);
   if (tiles.is_empty()) return;
   float values[kThreadTileValues];
@@ -66,8 +66,8 @@ DEVICE void dequantize_squares(const DequantizeBlockTilesParams& p) {
   store_tile<ThreadTileLayout<kWide>>(tiles.all.warp_ref<Out>(p.out), values);
 }
 
-BLOCK_TILE_KERNELS(quantize_squares, QuantizeBlockTilesParams, f32)
-BLOCK_TILE_KERNELS(quantize_squares, QuantizeBlockTilesParams, bf16)
-BLOCK_TILE_KERNELS(quantize_squares, QuantizeBlockTilesParams, e4m3)
-BLOCK_TILE_KERNELS(quantize_squares, QuantizeBlockTilesParams, e5m2)
-FP8_TO_FLOAT_KERNELS(dequantize_squares, kBlockTileThreads, DequantizeBlockTilesParams)
+BLOCK_TILE_KERNELS(quantize_block_tiles, QuantizeBlockTilesParams, f32)
+BLOCK_TILE_KERNELS(quantize_block_tiles, QuantizeBlockTilesParams, bf16)
+BLOCK_TILE_KERNELS(quantize_block_tiles, QuantizeBlockTilesParams, e4m3)
+BLOCK_TILE_KERNELS(quantize_block_tiles, QuantizeBlockTilesParams, e5m2)
+FP8_TO_FLOAT_KERNELS(dequantize_block_tiles, kBlockTileThreads, DequantizeBlockTilesParams)

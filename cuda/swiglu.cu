@@ -53,7 +53,7 @@ DEVICE void swiglu_rows(const SwigluParams& p) {
 
 // To any other FP8 form: a thread block takes a few block tiles in turn.
 template <class X, bool kWide>
-DEVICE void swiglu_squares(const SwigluBlockTilesParams& p) {
+DEVICE void swiglu_block_tiles(const SwigluBlockTilesParams& p) {
   using L = ThreadTileLayout<kWide>;
   quantize_tile_loop<f32, kWide>(p.outputs, [&](const BlockTileIterator& tiles, auto& y) {
     const TileBounds& tile = tiles.tile;
@@ -64,5 +64,5 @@ DEVICE void swiglu_squares(const SwigluBlockTilesParams& p) {
 
 FLOAT_PAIR_KERNELS(swiglu, SwigluParams)
 FLOAT_TO_FP8_KERNELS(swiglu_rows, kMaxWarpTileThreads, SwigluParams)
-BLOCK_TILE_KERNELS(swiglu_squares, SwigluBlockTilesParams, f32)
-BLOCK_TILE_KERNELS(swiglu_squares, SwigluBlockTilesParams, bf16)
+BLOCK_TILE_KERNELS(swiglu_block_tiles, SwigluBlockTilesParams, f32)
+BLOCK_TILE_KERNELS(swiglu_block_tiles, SwigluBlockTilesParams, bf16)

@@ -8,7 +8,7 @@ use super::catalog::Catalog;
 use super::expr::{Expr, ExprOp};
 use crate::error::mismatch;
 use crate::shard::Share;
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::{Error, Result};
 
 /// Gate and up alternate on this axis, once for each shard.
@@ -41,10 +41,10 @@ impl Interleaving {
 /// Refuses to fill an entry from an interleaved tensor with anything but one of its shards.
 pub(super) fn check_load<'a>(
     catalog: &'a Catalog,
-    wanted: impl Iterator<Item = (&'a Entry, &'a Expr)>,
+    wanted: impl Iterator<Item = (&'a LocalTensor, &'a Expr)>,
 ) -> Result<()> {
     let mut tracker = InterleavingTracker::new(&catalog.extras.interleaved);
-    for (Entry { key, share, .. }, expr) in wanted {
+    for (LocalTensor { key, share, .. }, expr) in wanted {
         if let Some(interleaving) =
             tracker.interleaving(key, expr)?.filter(|interleaving| !interleaving.fits(share))
         {

@@ -60,7 +60,7 @@ pub use crate::ops::matmul::Group;
 
 use crate::comm::{Communicator, abort_on_error};
 use crate::error::ensure;
-use crate::ops::prove_gemms;
+use crate::ops::self_test_gemms;
 use crate::{Context, DType, Error, Float, Matrix, Result, View, ViewMut};
 
 /// One rank's part of a layer whose activations are `T`. It holds no weights: each call borrows
@@ -156,7 +156,7 @@ impl<T: Float> MoeLayer<T> {
             {
                 let mut types =
                     [DType::BF16].into_iter().chain(config.fp8.then_some(DType::F8E4M3));
-                types.try_for_each(|dtype| prove_gemms(cuda, backend, dtype))?;
+                types.try_for_each(|dtype| self_test_gemms(cuda, backend, dtype))?;
             }
             let expert_rank = config.experts.rank_table(ctx)?;
             let expert_local = config.experts.local_table(ctx, rank)?;

@@ -20,6 +20,8 @@
 //!   and are the same on both devices, NaN payloads aside, but for those of [`swiglu`] and
 //!   [`swiglu_bwd`], [`rms_norm`] and [`rms_norm_bwd`], the sums of [`zip_bwd`] and
 //!   [`bias_row_weights_grad`], and the GEMMs.
+//!
+#![doc = include_str!("names.md")]
 
 mod activation;
 mod adamw;
@@ -36,12 +38,12 @@ mod partials;
 mod placement;
 mod plan;
 mod quantize;
+mod reduce;
 mod rms_norm;
 mod router;
 mod slots;
 mod subbatch;
 mod swiglu;
-mod terms;
 
 // A family exports what it marks `pub`.
 pub use activation::*;
@@ -55,8 +57,8 @@ pub use norm::*;
 pub use placement::*;
 pub use plan::*;
 pub use quantize::*;
+pub(crate) use reduce::*;
 pub use rms_norm::*;
 pub use router::*;
 pub use subbatch::*;
 pub use swiglu::*;
-pub(crate) use terms::*;

@@ -6,15 +6,15 @@ use super::placement::ParamShards;
 use super::{Options, Parameter, StatePlacement, WeightStorage};
 use crate::device::cuda::Mapped;
 use crate::device::{Buffer, Place};
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::shard::{Reduction, Share};
 use crate::tensor::{Region, with_float};
 use crate::{Context, DType, Result, View, ViewMut, ops};
 
-pub(super) type Entries = Vec<Cow<'static, Entry>>;
+pub(super) type Entries = Vec<Cow<'static, LocalTensor>>;
 
-pub(super) fn entry(key: String, share: &Share, data: Region) -> Result<Cow<'static, Entry>> {
-    Entry::new(key, share.clone(), data, true).map(Cow::Owned)
+pub(super) fn entry(key: String, share: &Share, data: Region) -> Result<Cow<'static, LocalTensor>> {
+    LocalTensor::new(key, share.clone(), data, true).map(Cow::Owned)
 }
 
 /// One row of elements that the device's kernels can reach.
@@ -181,12 +181,15 @@ impl ParamState {
     }
 
     /// An entry under this parameter's key.
-    pub fn entry(&self, share: &Share, data: Region) -> Result<Cow<'static, Entry>> {
+    pub fn entry(&self, share: &Share, data: Region) -> Result<Cow<'static, LocalTensor>> {
         entry(self.parameter.key.clone(), share, data)
     }
 
     /// An entry for each partial in `data`, which is one row.
-    pub fn partials(&self, data: Region) -> impl Iterator<Item = Result<Cow<'static, Entry>>> {
+    pub fn partials(
+        &self,
+        data: Region,
+    ) -> impl Iterator<Item = Result<Cow<'static, LocalTensor>>> {
         let share = &self.parameter.share;
         let ParamShards { partials, partial_count, .. } = &self.shards;
         let own = if share.is_empty() { 0..0 } else { partials.clone() };

@@ -4,7 +4,7 @@ use super::param_state::{Entries, FlatBuffer, ParamState, cast, entry};
 use super::{Optimizer, Parameter, Reduced, WeightStorage, keys};
 use crate::comm::Communicator;
 use crate::comm::messages::settle;
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::shard::reshard::reshard_entries;
 use crate::shard::{Share, StateDict};
 use crate::{Context, Result, View, ViewMut};
@@ -169,6 +169,8 @@ pub(super) fn shard_entries<'a>(
 /// The caller ties `'a` to a borrow of the optimizer, a unique one if the entries are writable.
 pub(super) fn dict<'a>(entries: Entries, writable: bool) -> StateDict<'a> {
     let mut state = StateDict::new();
-    state.entries.extend(entries.into_iter().map(|entry| Entry { writable, ..entry.into_owned() }));
+    state
+        .entries
+        .extend(entries.into_iter().map(|entry| LocalTensor { writable, ..entry.into_owned() }));
     state
 }

@@ -132,11 +132,11 @@ impl Optimizer {
                 ops::advance(ctx, powers, steps.take(), Some(&this.norm), &this.options.adamw)?;
             }
             for param in &this.params {
-                if let Some((ema, settings)) = param.ema.as_ref().zip(this.options.ema) {
+                if let Some((ema, (decay, every))) = param.ema.as_ref().zip(this.options.ema) {
                     // SAFETY: the two are disjoint, and this value is borrowed uniquely.
                     let (ema, master) =
                         unsafe { (ViewMut::wrap(ema.region), View::wrap(param.master_shard())) };
-                    ops::ema(ctx, ema, master, settings, this.steps.view(), &this.norm)?;
+                    ops::ema(ctx, ema, master, decay, every, this.steps.view(), &this.norm)?;
                 }
             }
             this.all_gather_weights(ctx, comm)?;

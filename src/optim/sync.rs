@@ -9,7 +9,7 @@ use super::placement::ranges_of;
 use super::state::shard_entries;
 use crate::comm::Communicator;
 use crate::comm::messages::{agree, all_gather, settle};
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::shard::reshard::reshard_entries;
 use crate::shard::{Reduction, Share};
 use crate::{Context, Dyn, Error, ErrorKind, Result, View, ViewMut};
@@ -125,8 +125,13 @@ unsafe fn sync(
     required: bool,
 ) -> Result<()> {
     let entries = agree(comm, entries)?;
-    let identity = |Entry { key, share, .. }: &Entry| {
-        (key.clone(), ranges_of(share), share.elements(), share.term.map(|partial| partial.index))
+    let identity = |LocalTensor { key, share, .. }: &LocalTensor| {
+        (
+            key.clone(),
+            ranges_of(share),
+            share.elements(),
+            share.partial.map(|partial| partial.index),
+        )
     };
     // A weight and its part are two places with one identity, if their shares are equal.
     let mut own = HashMap::<_, Vec<_>>::new();
@@ -154,7 +159,8 @@ unsafe fn sync(
             let places = &own[identity];
             let (key, _, elements, partial) = identity;
             let name = format!("{key} {elements:?} {partial:?} {:?}", identity.1);
-            let entry = |share, data| Entry::new(name.clone(), share, data, true).map(Cow::Owned);
+            let entry =
+                |share, data| LocalTensor::new(name.clone(), share, data, true).map(Cow::Owned);
             let whole = Share::whole([elements.len()])?;
             for &place in places {
                 to.push(entry(whole.clone(), place)?);

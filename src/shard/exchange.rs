@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::entry::LocalShard;
+use super::local_tensor::LocalShard;
 use super::memory::{self, Memory};
 use super::metadata::ShardId;
 use super::rect::Rect;

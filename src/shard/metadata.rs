@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::Reduction;
-use super::entry::{Entry, LocalShard};
+use super::local_tensor::{LocalShard, LocalTensor};
 use super::rect::{Dims, Rect};
 use super::rect_tree::{Disjoint, RectTree, disjoint};
 use super::share::Partial;
@@ -31,10 +31,10 @@ pub(crate) struct ShardMetadata {
 
 /// Describes entries, and lists their boxes in the order that a [`ShardId`] counts them.
 pub(crate) fn local_shard_metadata(
-    entries: &[Cow<'_, Entry>],
+    entries: &[Cow<'_, LocalTensor>],
 ) -> (Vec<ShardMetadata>, Vec<LocalShard>) {
     let mut all = Vec::with_capacity(entries.len());
-    let describe = |entry: &Cow<'_, Entry>| {
+    let describe = |entry: &Cow<'_, LocalTensor>| {
         let share = &entry.share;
         let shards = entry.shards();
         let boxes = shards.iter().map(|shard| shard.rect.clone()).collect();
@@ -48,7 +48,7 @@ pub(crate) fn local_shard_metadata(
             dtype: entry.dtype(),
             shape: Dims::from_slice(share.global_shape()),
             block: entry.block(),
-            partial: share.term,
+            partial: share.partial,
             boxes,
             starts: (0..share.shape().len()).map(start).collect(),
         }
@@ -173,7 +173,7 @@ impl GlobalTensor {
             let held = std::iter::from_fn(|| boxes.next_if(|next| next.0 == partial));
             let tiling = Tiling::new(held.map(|(_, rect, shard_id)| (rect, shard_id)), &self.shape);
             tiling.map_err(|error| match self.reduced_by {
-                Some(_) => mismatch(format!("{key:?}: in term {partial}, {error}")),
+                Some(_) => mismatch(format!("{key:?}: in partial {partial}, {error}")),
                 None => mismatch(format!("{key:?}: {error}")),
             })
         };

@@ -7,10 +7,10 @@
 //! | [`Mesh`], [`Placement`] | `DeviceMesh`, `Placement` | | `ProcessMesh`, `Placement` |
 //! | [`reshard()`] | `redistribute` | | `reshard` |
 
-pub(crate) mod entry;
 pub(crate) mod exchange;
 mod expert_map;
 pub(crate) mod layout;
+pub(crate) mod local_tensor;
 pub(crate) mod memory;
 pub(crate) mod mesh;
 pub(crate) mod metadata;

@@ -1,8 +1,8 @@
 //! Brings the partials of tensors side by side, a batch at a time, and reduces them.
 
 use super::Reduction;
-use super::entry::LocalShard;
 use super::exchange::{Exchange, ShardSlice};
+use super::local_tensor::LocalShard;
 use super::memory::Memory;
 use super::read_requests::ReadRequest;
 use crate::comm::Communicator;
@@ -129,7 +129,7 @@ impl ReduceBatch {
             let buffer = if op.on_device() {
                 let rows = device.view_mut().slice_cols(bytes)?.reshape([partials, op.stride()])?;
                 let divisor = if reduction == Reduction::Avg { partials as f32 } else { 1.0 };
-                ops::sum_terms(ctx, rows.reinterpret()?, divisor)?;
+                ops::sum_partials(ctx, rows.reinterpret()?, divisor)?;
                 if target.memory.place != ctx.place() {
                     // The copy will wait for the device.
                     comm.wait(ctx)?;

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 
 use super::Reduction;
-use super::entry::{Entry, LocalShard};
 use super::exchange::{CopyRequest, ShardSlice};
+use super::local_tensor::{LocalShard, LocalTensor};
 use super::metadata::{GlobalTensor, Tiling};
 use super::rect::Dims;
 use crate::error::mismatch;
@@ -30,7 +30,7 @@ pub(super) struct ReadRequest<'a> {
 /// Those of the tensors that `to` wants.
 pub(super) fn sources(
     mut tensors: BTreeMap<String, GlobalTensor>,
-    to: &[Cow<'_, Entry>],
+    to: &[Cow<'_, LocalTensor>],
 ) -> Result<HashMap<String, ReadSource>> {
     let mut sources = HashMap::new();
     for (key, mut tensor) in to.iter().filter_map(|entry| tensors.remove_entry(&entry.key)) {
@@ -44,7 +44,7 @@ pub(super) fn sources(
 
 pub(super) fn read_requests<'a>(
     sources: &'a HashMap<String, ReadSource>,
-    to: &'a [Cow<'_, Entry>],
+    to: &'a [Cow<'_, LocalTensor>],
 ) -> Result<Vec<ReadRequest<'a>>> {
     let mut reads = Vec::new();
     for entry in to {

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use super::StateDict;
-use super::entry::{Entry, LocalShard};
 use super::exchange::Exchange;
+use super::local_tensor::{LocalShard, LocalTensor};
 use super::metadata::{local_shard_metadata, merge_shard_metadata};
 use super::partials::ReduceBatch;
 use super::read_requests::{ReadRequest, read_requests, sources};
@@ -60,8 +60,8 @@ pub fn reshard(
 pub(crate) unsafe fn reshard_entries(
     ctx: &Context,
     comm: &mut dyn Communicator,
-    from: &[Cow<'_, Entry>],
-    to: &[Cow<'_, Entry>],
+    from: &[Cow<'_, LocalTensor>],
+    to: &[Cow<'_, LocalTensor>],
 ) -> Result<()> {
     let transfer = Transfer::plan(comm, from, to)?;
     let reduced = abort_on_error(comm, |comm| {
@@ -84,8 +84,8 @@ impl Transfer {
     /// Every rank calls this, and gets the same error, if any. No data is touched.
     pub fn plan(
         comm: &mut dyn Communicator,
-        from: &[Cow<'_, Entry>],
-        to: &[Cow<'_, Entry>],
+        from: &[Cow<'_, LocalTensor>],
+        to: &[Cow<'_, LocalTensor>],
     ) -> Result<Self> {
         let (metadata, own) = local_shard_metadata(from);
         let sources = sources(merge_shard_metadata(all_gather(comm, Ok(metadata))?)?, to);
@@ -117,8 +117,8 @@ impl Transfer {
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
-        from: &[Cow<'_, Entry>],
-        to: &[Cow<'_, Entry>],
+        from: &[Cow<'_, LocalTensor>],
+        to: &[Cow<'_, LocalTensor>],
     ) -> Result<()> {
         // SAFETY: the caller vouches for the same.
         unsafe { self.run(ctx, comm, from, to) }?
@@ -132,8 +132,8 @@ impl Transfer {
         &self,
         ctx: &Context,
         comm: &mut dyn Communicator,
-        from: &[Cow<'_, Entry>],
-        to: &[Cow<'_, Entry>],
+        from: &[Cow<'_, LocalTensor>],
+        to: &[Cow<'_, LocalTensor>],
     ) -> Result<Result<()>> {
         let [own, targets] = [from, to].map(boxes);
         // SAFETY: the caller vouches for both sides, and each wanted element is requested once.
@@ -147,6 +147,6 @@ impl Transfer {
     }
 }
 
-fn boxes(entries: &[Cow<'_, Entry>]) -> Vec<LocalShard> {
+fn boxes(entries: &[Cow<'_, LocalTensor>]) -> Vec<LocalShard> {
     entries.iter().flat_map(|entry| entry.shards()).collect()
 }

@@ -29,7 +29,7 @@ pub struct Share {
     ranges: Vec<SmallVec<[Range<usize>; 1]>>,
     /// The local tensor as a box at the origin, and the part of it that is held.
     local: FlatRect,
-    pub(crate) term: Option<Partial>,
+    pub(crate) partial: Option<Partial>,
 }
 
 /// Says that a share holds one of the `count` partials whose reduction is the tensor.
@@ -92,7 +92,7 @@ impl Share {
     /// order. Equal shares with equal indices are replicas.
     pub fn partial(self, reduction: Reduction, index: usize, count: usize) -> Result<Self> {
         ensure!(index < count, "there is no partial {index} among {count}");
-        Ok(Self { term: Some(Partial { reduction, index, count }), ..self })
+        Ok(Self { partial: Some(Partial { reduction, index, count }), ..self })
     }
 
     /// The shape of the whole tensor.
@@ -117,7 +117,7 @@ impl Share {
 
     /// How the partials are reduced, if the share is [partial](Self::partial).
     pub fn reduction(&self) -> Option<Reduction> {
-        self.term.map(|partial| partial.reduction)
+        self.partial.map(|partial| partial.reduction)
     }
 
     /// The number of elements held.
@@ -181,7 +181,7 @@ impl From<&Piece> for Share {
             global_shape: Dims::from_slice(piece.global_shape()),
             ranges: (0..rect.axes()).map(|axis| held(axis).collect()).collect(),
             local: FlatRect { rect: Rect::whole(&rect.shape), flat_range: flat_range.clone() },
-            term: None,
+            partial: None,
         }
     }
 }

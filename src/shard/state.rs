@@ -2,7 +2,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 
-use super::entry::Entry;
+use super::local_tensor::LocalTensor;
 use super::{NameTable, ShardedWeight, Share, Value};
 use crate::error::ensure;
 use crate::{Context, Dyn, Fp8, QuantizedView, QuantizedViewMut, Result, View, ViewMut};
@@ -39,7 +39,7 @@ use crate::{Context, Dyn, Fp8, QuantizedView, QuantizedViewMut, Result, View, Vi
 #[doc(alias("ShardedStateDict", "sharded_state_dict", "state_dict"))]
 #[derive(Debug, Default)]
 pub struct StateDict<'a> {
-    pub(crate) entries: Vec<Entry>,
+    pub(crate) entries: Vec<LocalTensor>,
     pub(crate) values: BTreeMap<String, Value>,
     pub(crate) rank_values: BTreeMap<String, Value>,
     pub(crate) names: Option<NameTable>,
@@ -59,7 +59,7 @@ impl<'a> StateDict<'a> {
         share: impl Into<Share>,
         data: impl Into<View<'a, T>>,
     ) -> Result<()> {
-        self.entries.push(Entry::new(key.into(), share.into(), data.into().region, false)?);
+        self.entries.push(LocalTensor::new(key.into(), share.into(), data.into().region, false)?);
         Ok(())
     }
 
@@ -70,7 +70,7 @@ impl<'a> StateDict<'a> {
         share: impl Into<Share>,
         data: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
-        self.entries.push(Entry::new(key.into(), share.into(), data.into().region, true)?);
+        self.entries.push(LocalTensor::new(key.into(), share.into(), data.into().region, true)?);
         Ok(())
     }
 
@@ -97,7 +97,7 @@ impl<'a> StateDict<'a> {
         data: impl Into<QuantizedView<'a, Q>>,
     ) -> Result<()> {
         let QuantizedView { codes, scales, scheme } = data.into();
-        let entry = Entry::new(key.into(), share.into(), codes.region, false)?;
+        let entry = LocalTensor::new(key.into(), share.into(), codes.region, false)?;
         self.entries.push(entry.scaled(scales.region, scheme)?);
         Ok(())
     }
@@ -110,7 +110,7 @@ impl<'a> StateDict<'a> {
         data: impl Into<QuantizedViewMut<'a, Q>>,
     ) -> Result<()> {
         let QuantizedViewMut { codes, scales, scheme } = data.into();
-        let entry = Entry::new(key.into(), share.into(), codes.region, true)?;
+        let entry = LocalTensor::new(key.into(), share.into(), codes.region, true)?;
         self.entries.push(entry.scaled(scales.region, scheme)?);
         Ok(())
     }
@@ -122,7 +122,7 @@ impl<'a> StateDict<'a> {
     #[doc(alias("tie_weights", "share_embeddings_and_output_weights"))]
     pub fn tie(&mut self, key: &str, alias: &str) -> Result<()> {
         let is_taken =
-            |entry: &Entry| entry.key == alias || entry.aliases.iter().any(|a| a == alias);
+            |entry: &LocalTensor| entry.key == alias || entry.aliases.iter().any(|a| a == alias);
         ensure!(!self.entries.iter().any(is_taken), "there is already a tensor {alias:?}");
         let tied = Vec::from_iter(self.entries.iter_mut().filter(|entry| entry.key == key));
         ensure!(!tied.is_empty(), "there is no tensor {key:?} to tie {alias:?} to");
@@ -167,7 +167,7 @@ impl<'a> StateDict<'a> {
             ensure!(taken.is_none(), "there is already a value {:?}", taken.unwrap_or_default());
         }
         ensure!(self.names.is_none() || inner.names.is_none(), "both have a table of names");
-        self.entries.extend(inner.entries.into_iter().map(|entry| Entry {
+        self.entries.extend(inner.entries.into_iter().map(|entry| LocalTensor {
             key: nested(&entry.key),
             aliases: entry.aliases.iter().map(|alias| nested(alias)).collect(),
             ..entry
@@ -185,7 +185,7 @@ impl<'a> StateDict<'a> {
     }
 
     /// The entries, checked for use on this context, with scales as entries of their own.
-    pub(crate) fn flat(&self, ctx: &Context, writing: bool) -> Result<Vec<Cow<'_, Entry>>> {
+    pub(crate) fn flat(&self, ctx: &Context, writing: bool) -> Result<Vec<Cow<'_, LocalTensor>>> {
         let mut flat = Vec::with_capacity(self.entries.len());
         for entry in &self.entries {
             entry.expect_usable(ctx, writing)?;

@@ -1,5 +1,5 @@
 use super::Piece;
-use super::entry::row_axes;
+use super::local_tensor::row_axes;
 use crate::{Dyn, Result, View, ViewMut};
 
 /// One rank's piece of a named tensor, with its data on the CPU or a GPU.

@@ -3,11 +3,13 @@
 usage: transformers_check.py make-qwen FOLDER   writes a small random Qwen3 MoE
        transformers_check.py compare A B        prints the relative distance of their logits
        transformers_check.py logits A FILE      fails unless A gives FILE's logits in f32
+       transformers_check.py logits A FILE B    the same with A's experts in FP8, and the adapter B
 """
 
 import sys
 
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
@@ -35,8 +37,20 @@ def make_qwen(folder: str) -> None:
     model.to(torch.bfloat16).save_pretrained(folder)
 
 
+def through_fp8(stack: torch.Tensor) -> torch.Tensor:
+    """Rounds `[E, rows, cols]` to e4m3 in blocks of 128x128, with powers of two as scales."""
+    experts, rows, cols = stack.shape
+    blocks = stack.reshape(experts, rows // 128, 128, cols // 128, 128)
+    scales = (blocks.abs().amax((2, 4), keepdim=True) / 448).log2().ceil().exp2()
+    rounded = (blocks / scales).to(torch.float8_e4m3fn).float() * scales
+    return rounded.reshape(stack.shape)
+
+
 def logits(
-    folder: str, tokens: torch.Tensor, dtype: torch.dtype = torch.bfloat16
+    folder: str,
+    tokens: torch.Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    adapter: str | None = None,
 ) -> torch.Tensor:
     model, info = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, output_loading_info=True
@@ -44,6 +58,11 @@ def logits(
     if any(info.values()):
         sys.exit(f"{folder} does not fit its model: {info}")
     with torch.no_grad():
+        if adapter:
+            for weight in model.parameters():
+                if weight.dim() == 3:
+                    weight.copy_(through_fp8(weight))
+            model = PeftModel.from_pretrained(model, adapter)
         return model(tokens).logits.double()
 
 
@@ -58,9 +77,9 @@ def main() -> None:
         case ["compare", first, second]:
             tokens = torch.arange(7, 500, 31)[None]
             print(distance(logits(first, tokens), logits(second, tokens)))
-        case ["logits", folder, file]:
+        case ["logits", folder, file, *adapter]:
             ours = load_file(file)
-            theirs = logits(folder, ours["tokens"].long(), torch.float32)
+            theirs = logits(folder, ours["tokens"].long(), torch.float32, *adapter)
             found = distance(theirs, ours["logits"])
             print(f"the logits differ from those of transformers by {found:.1e}")
             sys.exit(not found < 1e-4)

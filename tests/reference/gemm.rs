@@ -6,9 +6,9 @@ fn dot(terms: impl Iterator<Item = (f32, f32)>) -> f32 {
     terms.map(|(a, b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
 }
 
-/// `x · weightᵀ + bias` for a weight `[N, K]`.
-pub fn forward(x: &[f32], weight: &[Vec<f32>], bias: &[f32]) -> Vec<f32> {
-    (0..weight.len()).map(|n| dot((0..x.len()).map(|k| (x[k], weight[n][k]))) + bias[n]).collect()
+/// `x · weightᵀ` for a weight `[N, K]`.
+pub fn forward(x: &[f32], weight: &[Vec<f32>]) -> Vec<f32> {
+    (0..weight.len()).map(|n| dot((0..x.len()).map(|k| (x[k], weight[n][k])))).collect()
 }
 
 /// `dout · weight`.

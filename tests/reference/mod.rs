@@ -4,6 +4,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "the loops are to read like the formulas")]
 
+pub mod activation;
 pub mod balance;
 pub mod bias;
 pub mod dispatch;

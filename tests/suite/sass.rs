@@ -46,9 +46,9 @@ fn wide_loads_all_issue_before_the_first_is_used() -> Outcome {
             // It loads a strip of the token once, and then strips of its rows in a loop.
             [_, _] if name.starts_with("zip_bwd") => true,
             // From FP8 there are two copies of the code, each with all of a square's loads.
-            [4, 4] if name.starts_with("quantize_squares_e") => true,
+            [4, 4] if name.starts_with("quantize_block_tiles_e") => true,
             // A square's gate and up don't fit in registers together with its values.
-            [first, ..] if name.starts_with("swiglu_squares") => first >= 4,
+            [first, ..] if name.starts_with("swiglu_block_tiles") => first >= 4,
             // It loads a row for its sums, and the other operands for its outputs.
             [first, ..] if name.starts_with("rms_norm") => first >= 4,
             // Of eight rows, ptxas puts off two until it has registers to reuse.

@@ -4,7 +4,7 @@ use super::resolve::Task;
 use crate::checkpoint::expr::Expr;
 use crate::checkpoint::plan::{Plan, batches, check_quantizable, fill};
 use crate::device::{Place, Staging};
-use crate::shard::entry::{Entry, LocalShard};
+use crate::shard::local_tensor::{LocalShard, LocalTensor};
 use crate::shard::memory::Memory;
 use crate::{
     Context, DType, F8E4M3, F8E5M2, Fp8, Matrix, QuantizedViewMut, Result, View, ViewMut, ops,
@@ -16,7 +16,7 @@ pub(crate) struct LoadPlan<'a> {
     /// What goes straight into host memory.
     direct: Plan<'a>,
     uploads: Vec<(&'a Expr, LocalShard)>,
-    quantized: Vec<(&'a Entry, &'a Expr)>,
+    quantized: Vec<(&'a LocalTensor, &'a Expr)>,
 }
 
 impl<'a> LoadPlan<'a> {
@@ -83,7 +83,7 @@ unsafe fn upload(ctx: &Context, boxes: &[(&Expr, LocalShard)]) -> Result<()> {
 ///
 /// # Safety
 /// The entry must be lent for writing.
-unsafe fn quantize<Q: Fp8>(ctx: &Context, entry: &Entry, values: &Expr) -> Result<()> {
+unsafe fn quantize<Q: Fp8>(ctx: &Context, entry: &LocalTensor, values: &Expr) -> Result<()> {
     let Some((scales, scheme)) = entry.scales.filter(|_| !entry.share.is_empty()) else {
         return Ok(());
     };
@@ -94,8 +94,12 @@ unsafe fn quantize<Q: Fp8>(ctx: &Context, entry: &Entry, values: &Expr) -> Resul
     let len = shape[0] * shape[1];
     for member in 0..scheme.members() {
         let share = entry.share.clone().flattened(member * len..(member + 1) * len)?;
-        let target =
-            Entry::new(entry.key.clone(), share, host.view_mut().reshape([1, len])?.region, true)?;
+        let target = LocalTensor::new(
+            entry.key.clone(),
+            share,
+            host.view_mut().reshape([1, len])?.region,
+            true,
+        )?;
         let tasks = [Task::copy(&target, values.clone())];
         // SAFETY: the target is `host`, which is not used meanwhile.
         unsafe { LoadPlan::new(&tasks)?.run(&cpu) }?;

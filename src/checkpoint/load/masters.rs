@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 use super::resolve::Task;
 use crate::checkpoint::expr::{Expr, ExprOp};
 use crate::optim::keys::MASTER;
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::{DType, Result};
 
 /// Fills each `untouched` master from its weight, and each such weight from its master.
 pub(super) fn complete<'a>(
-    entries: &'a [Entry],
+    entries: &'a [LocalTensor],
     untouched: &mut Vec<String>,
     tasks: &mut Vec<Task<'a>>,
 ) -> Result<()> {
@@ -31,7 +31,7 @@ pub(super) fn complete<'a>(
     Ok(())
 }
 
-fn counterpart<'a>(entry: &Entry, values: &HashMap<&str, &'a Expr>) -> Option<&'a Expr> {
+fn counterpart<'a>(entry: &LocalTensor, values: &HashMap<&str, &'a Expr>) -> Option<&'a Expr> {
     let is_narrow = |dtype| matches!(dtype, DType::F16 | DType::BF16);
     let value = if is_narrow(entry.dtype()) {
         let master = *values.get(&*format!("{}{MASTER}", entry.key))?;

@@ -17,7 +17,7 @@ use crate::checkpoint::stored::StoredTensor;
 use crate::comm::Communicator;
 use crate::comm::messages::all_gather;
 use crate::error::mismatch;
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::shard::metadata::{GlobalTensor, gather_shard_metadata, local_shard_metadata};
 use crate::shard::names::{SCALE_SUFFIX, other_spelling};
 use crate::shard::rect::Dims;
@@ -26,14 +26,14 @@ use crate::{DType, Result};
 
 /// How one entry is filled.
 pub(crate) struct Task<'a> {
-    pub entry: Cow<'a, Entry>,
+    pub entry: Cow<'a, LocalTensor>,
     pub expr: Expr,
     /// Whether `expr` is f32 values, to be quantised in the entry's own blocks.
     pub quantize: bool,
 }
 
 impl<'a> Task<'a> {
-    pub fn copy(entry: &'a Entry, expr: Expr) -> Self {
+    pub fn copy(entry: &'a LocalTensor, expr: Expr) -> Self {
         Self { entry: Cow::Borrowed(entry), expr, quantize: false }
     }
 }
@@ -177,7 +177,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The quantised weight that an entry names, unless the entry wants packed codes as they are.
-    fn find_weight(&self, entry: &Entry) -> Option<Expr> {
+    fn find_weight(&self, entry: &LocalTensor) -> Option<Expr> {
         if self.ruled.is_some() || !is_castable(entry.dtype()) && !is_fp8(entry.dtype()) {
             return None;
         }
@@ -185,7 +185,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// A parameter is its master, rounded, so a checkpoint may hold only that.
-    fn find_by_master(&self, entry: &Entry) -> Option<Expr> {
+    fn find_by_master(&self, entry: &LocalTensor) -> Option<Expr> {
         let is_narrow = matches!(entry.dtype(), DType::F16 | DType::BF16) && self.ruled.is_none();
         let master = is_narrow.then(|| self.find(&format!("{}.w_0", entry.key)))??;
         (master.dtype == DType::F32).then(|| self.cast(&master, entry.dtype()).ok())?
@@ -200,7 +200,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// Adds the tasks of an entry, or notes why there are none.
-    pub fn resolve<'e>(&mut self, entry: &'e Entry, tasks: &mut Vec<Task<'e>>) {
+    pub fn resolve<'e>(&mut self, entry: &'e LocalTensor, tasks: &mut Vec<Task<'e>>) {
         let key = &entry.key;
         let value = self.find_weight(entry).or_else(|| self.find(key));
         let Some(value) = value.or_else(|| self.find_by_master(entry)) else {
@@ -227,7 +227,12 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn fit<'e>(&self, entry: &'e Entry, value: &Expr, tasks: &mut Vec<Task<'e>>) -> Result<()> {
+    fn fit<'e>(
+        &self,
+        entry: &'e LocalTensor,
+        value: &Expr,
+        tasks: &mut Vec<Task<'e>>,
+    ) -> Result<()> {
         let dtype = entry.dtype();
         let shape = entry.share.global_shape();
         let differs = |cure: &str| {
@@ -277,7 +282,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The copy of the scales of a quantised entry, if the stored blocks are its blocks.
-    fn scales<'e>(&self, entry: &Entry, codes: &Expr) -> Result<Task<'e>> {
+    fn scales<'e>(&self, entry: &LocalTensor, codes: &Expr) -> Result<Task<'e>> {
         let target = entry.scale_entry()?.expect("the entry is quantised");
         let scales = if codes.is_scaled() && self.parts_follow {
             let weight = codes.weight(&entry.key)?;

@@ -11,12 +11,12 @@ use crate::comm::Communicator;
 use crate::comm::messages::all_gather;
 use crate::error::mismatch;
 use crate::shard::StateDict;
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::shard::rect::Rect;
 
 const SLAB_BYTES: usize = 16 << 20;
 
-fn names(entry: &Entry) -> impl Iterator<Item = &String> {
+fn names(entry: &LocalTensor) -> impl Iterator<Item = &String> {
     [&entry.key].into_iter().chain(&entry.aliases)
 }
 
@@ -39,20 +39,20 @@ pub(super) fn relax(
 pub(super) fn spelt_out<'a>(state: &StateDict<'a>) -> StateDict<'a> {
     let mut all = StateDict::new();
     all.entries.extend(state.entries.iter().cloned());
-    all.entries.extend(state.entries.iter().flat_map(Entry::alias_entries));
+    all.entries.extend(state.entries.iter().flat_map(LocalTensor::alias_entries));
     all
 }
 
 /// A tied tensor, and what is stored under each of its names.
 pub(super) struct Tie<'a> {
-    entry: &'a Entry,
+    entry: &'a LocalTensor,
     stored: Vec<(String, Expr)>,
 }
 
 impl<'a> Tie<'a> {
     /// Adds the task that fills the entry from the first name that is stored.
     pub fn resolve(
-        entry: &'a Entry,
+        entry: &'a LocalTensor,
         resolver: &mut Resolver<'_>,
         options: &LoadOptions,
         tasks: &mut Vec<Task<'a>>,

@@ -16,7 +16,7 @@ use super::expr::{Expr, ExprOp};
 use super::stored::StoredTensor;
 use crate::device::zeroed_vec;
 use crate::error::mismatch;
-use crate::shard::entry::LocalShard;
+use crate::shard::local_tensor::LocalShard;
 use crate::shard::memory::{Memory, copy_on_host};
 use crate::shard::rect::{Rect, row_major};
 use crate::shard::strided_copy::StridedCopy;

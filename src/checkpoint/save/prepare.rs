@@ -22,7 +22,7 @@ use crate::checkpoint::formats::native::{
 use crate::comm::Communicator;
 use crate::comm::messages::{agree, all_gather, gather, scatter, settle};
 use crate::device::{Staging, zeroed_vec};
-use crate::shard::entry::{Entry, LocalShard};
+use crate::shard::local_tensor::{LocalShard, LocalTensor};
 use crate::shard::metadata::{
     ShardMetadata, gather_shard_metadata, local_shard_metadata, merge_shard_metadata,
 };
@@ -63,9 +63,9 @@ impl<'a> SavePlan<'a> {
         // The wait brings out a kernel's fault, after which the state is not worth saving.
         let entries = settle(ctx, comm).and_then(|()| state.flat(ctx, false));
         let mut entries = agree(comm, entries)?;
-        entries.extend(state.entries.iter().flat_map(Entry::alias_entries).map(Cow::Owned));
+        entries.extend(state.entries.iter().flat_map(LocalTensor::alias_entries).map(Cow::Owned));
         let (partial, mut entries): (Vec<_>, Vec<_>) =
-            entries.into_iter().partition(|e| e.share.term.is_some());
+            entries.into_iter().partition(|e| e.share.partial.is_some());
         let mut reduced = Vec::new();
         if all_gather(comm, Ok(partial.is_empty()))?.contains(&false) {
             entries.extend(reduce(ctx, comm, &partial, &mut reduced)?);
@@ -142,9 +142,9 @@ fn find_mark(folder: &Path, id: SaveId) -> Result<PathBuf> {
 fn reduce<'a>(
     ctx: &Context,
     comm: &mut dyn Communicator,
-    partial: &[Cow<'_, Entry>],
+    partial: &[Cow<'_, LocalTensor>],
     storage: &mut Vec<Vec<u64>>,
-) -> Result<Vec<Cow<'a, Entry>>> {
+) -> Result<Vec<Cow<'a, LocalTensor>>> {
     let (metadata, shards) = local_shard_metadata(partial);
     let mut checks = ReplicaChecks::default();
     let listed = gather_shard_metadata(comm, metadata)?.and_then(|tensors| {
@@ -159,11 +159,11 @@ fn reduce<'a>(
 
     // Partials may be cut in different ways, but the holders of any one cover the tensor. Taking
     // the partial by the key spreads the tensors over the ranks.
-    let total = |entry: &Cow<'_, Entry>| {
+    let total = |entry: &Cow<'_, LocalTensor>| {
         let mut share = entry.share.clone();
         let turn = crc_fast::crc32_iscsi(entry.key.as_bytes()) as usize;
         let is_chosen =
-            share.term.take().is_some_and(|partial| partial.index == turn % partial.count);
+            share.partial.take().is_some_and(|partial| partial.index == turn % partial.count);
         let elements = share.elements();
         let share = share.flattened(if is_chosen { elements } else { 0..0 })?;
         let bytes = share.len() * entry.dtype().size();
@@ -171,7 +171,7 @@ fn reduce<'a>(
         let words = storage.last_mut().expect("one was just added");
         let data =
             ViewMut::new(&mut bytemuck::cast_slice_mut::<_, u8>(words)[..bytes], [1, bytes])?;
-        Entry::new(entry.key.clone(), share, data.reinterpret_as(entry.dtype())?.region, true)
+        LocalTensor::new(entry.key.clone(), share, data.reinterpret_as(entry.dtype())?.region, true)
             .map(Cow::Owned)
     };
     let totals: Vec<_> = agree(comm, partial.iter().map(total).collect::<Result<_>>())?;

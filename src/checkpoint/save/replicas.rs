@@ -5,7 +5,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 use crate::comm::Communicator;
 use crate::comm::messages::{agree, gather, scatter};
 use crate::device::Staging;
-use crate::shard::entry::LocalShard;
+use crate::shard::local_tensor::LocalShard;
 use crate::shard::metadata::{ShardId, Tiling};
 use crate::shard::rect::Rect;
 use crate::{Context, Error, ErrorKind, Result};

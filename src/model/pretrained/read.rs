@@ -12,7 +12,7 @@ use crate::checkpoint::plan::read_box;
 use crate::error::{ensure, mismatch};
 use crate::model::Role;
 use crate::shard::Share;
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::shard::rect::{Dims, Rect};
 use crate::{Context, DType, Dyn, Element, Result, View, ViewMut};
 
@@ -138,7 +138,7 @@ pub(super) fn select(stack: &Expr, experts: &[usize]) -> Result<Expr> {
 pub(super) fn fill(ctx: &Context, values: &Expr, out: ViewMut<'_, Dyn>) -> Result<()> {
     let key = values.first_source().key.clone();
     let out = out.reshape([1, values.len()])?;
-    let entry = Entry::new(key, Share::whole(values.shape.to_vec())?, out.region, true)?;
+    let entry = LocalTensor::new(key, Share::whole(values.shape.to_vec())?, out.region, true)?;
     entry.expect_usable(ctx, true)?;
     check_boxes(values, &[Rect::whole(&values.shape)])?;
     let tasks = [Task::copy(&entry, values.clone())];

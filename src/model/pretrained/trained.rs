@@ -13,7 +13,7 @@ use crate::comm::messages::{agree, all_gather};
 use crate::error::{ensure, mismatch};
 use crate::model::{Held, Role};
 use crate::shard::StateDict;
-use crate::shard::entry::Entry;
+use crate::shard::local_tensor::LocalTensor;
 use crate::shard::state_keys::{is_optimizers, state_keys};
 use crate::{Context, Result};
 
@@ -87,7 +87,7 @@ impl Model {
                     entry.scales.is_none(),
                     "{key:?} is quantised in the state, expected floats"
                 );
-                taken.entries.push(Entry {
+                taken.entries.push(LocalTensor {
                     key: key.clone(),
                     aliases: Vec::new(),
                     ..entry.clone()

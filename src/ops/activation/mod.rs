@@ -1,17 +1,8 @@
 //! The activation between an expert's two GEMMs, as the GEMMs' epilogues and
 //! [`swiglu`](super::swiglu) compute it.
 //!
-//! # Adding an activation
-//!
 //! Each is `g · factor(g)`, whose derivative is `factor(g) · slope(g)`. Clamps, up, weights and
-//! rounding are the same for all.
-//!
-//! | Where | What |
-//! |---|---|
-//! | This file | A `Function`, and a constructor of [`Activation`] |
-//! | `cpu.rs` | Its `factor` and `slope` on the CPU |
-//! | `cuda/activation.cuh` | The same on a GPU. What they read is `ActivationArg`, of `cuda/abi/gemm.h` |
-//! | `tests/reference/activation.rs` | The same in plain f64, to which both devices are held |
+//! rounding are the same for all. `CONTRIBUTING.md` says how to add one.
 
 pub(crate) mod cpu;
 

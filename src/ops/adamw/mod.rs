@@ -244,7 +244,8 @@ pub(crate) fn ema(
     ctx: &Context,
     ema: ViewMut<'_, f32>,
     master: View<'_, f32>,
-    (decay, every): (f32, u32),
+    decay: f32,
+    every: u32,
     steps: View<'_, i32>,
     norm: &GradientNorm,
 ) -> Result<()> {

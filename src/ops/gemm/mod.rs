@@ -15,8 +15,6 @@
 //! - **The CPU** looks f32 and bf16 rows up as it packs them: see `Rows` in `ops/matmul`.
 //! - **cuBLAS, and FP8 on the CPU,** first [`unzip`](super::unzip) the tokens into scratch memory,
 //!   in `GatheredOperand` of `unfused.rs`.
-//!
-//! `ops/activation` says how to add an activation.
 
 pub(crate) mod abi;
 mod checked;
@@ -34,7 +32,7 @@ pub(crate) use groups::HostGroups;
 pub(crate) use options::WgradPrecision;
 pub use options::{ActivationGrad, DgradOptions, GemmOptions, WgradOptions};
 pub(crate) use router::{add_router_dgrad, add_router_wgrad, router_logits};
-pub(crate) use self_test::{PACKED_CODES, prove_gemms};
+pub(crate) use self_test::{PACKED_CODES, self_test_gemms};
 pub use weights::GemmWeights;
 pub(crate) use weights::Weights;
 
@@ -81,6 +79,8 @@ use crate::{Context, Element, Float, Operand, OperandMut, Result, ViewMut};
 /// assert_eq!(out.to_vec(&ctx)?, [7.0, 10.0]);
 /// # Ok::<(), fused_moe::Error>(())
 /// ```
+///
+#[doc = include_str!("kernels.md")]
 #[doc(alias("grouped_mm", "gmm", "GroupedLinear", "m_grouped_fp8_gemm_nt_contiguous"))]
 pub fn grouped_gemm<'a, 'b, 'c, 'd, X: Element, Out: Element>(
     ctx: &Context,

@@ -24,7 +24,7 @@ pub(crate) const PACKED_CODES: DType = DType::U8;
 
 /// Fails unless this backend's kernels for operands of `dtype` give the right answers on this GPU.
 /// The first call for each waits for the device.
-pub(crate) fn prove_gemms(cuda: &Cuda, backend: GemmBackend, dtype: DType) -> Result<()> {
+pub(crate) fn self_test_gemms(cuda: &Cuda, backend: GemmBackend, dtype: DType) -> Result<()> {
     if cuda.is_self_test {
         return Ok(());
     }

@@ -66,7 +66,7 @@ pub(super) fn quantize(
         // SAFETY: the members have one shape and stride, and the stacks go on for as many more.
         unsafe {
             cuda.launch(
-                tiles.kernel("quantize_block_tile", "quantize_squares", list),
+                tiles.kernel("quantize_block_tile", "quantize_block_tiles", list),
                 tiles.grid,
                 &params,
             )
@@ -247,7 +247,9 @@ pub(super) fn dequantize(
         let x_axis = abi::QuantAxisArg::new(&x.scales, false, &grid);
         let params = abi::DequantizeBlockTilesParams { grid, x, x_axis, out: out.region.into() };
         // SAFETY: the codes and `out` have the grid's shape, and there is a scale for each block.
-        unsafe { cuda.launch(kernel("quantize_block_tile", "dequantize_squares"), launch, &params) }
+        unsafe {
+            cuda.launch(kernel("quantize_block_tile", "dequantize_block_tiles"), launch, &params)
+        }
     } else {
         let (grid, tile_grid) = Grid::row_quant_tiles(x.shape(), stop_at.map(Plan::num_rows))?;
         let params = abi::DequantizeRowsParams { tile_grid, x: x.into(), out: out.region.into() };

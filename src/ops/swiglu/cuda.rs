@@ -43,7 +43,8 @@ pub(super) fn swiglu(
                     outputs.member(0)?,
                     stop_at,
                 )?;
-                let kernel = tiles.kernel("swiglu", "swiglu_squares", &[gate.region, up.region]);
+                let kernel =
+                    tiles.kernel("swiglu", "swiglu_block_tiles", &[gate.region, up.region]);
                 let params = abi::SwigluBlockTilesParams { x, outputs: tiles.arg };
                 // SAFETY: the gate and up have the shape that the output was checked against, and
                 // the weights its rows.

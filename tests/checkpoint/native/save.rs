@@ -96,7 +96,7 @@ fn refuses_states_that_do_not_fit_together(ctx: &Context) -> Outcome {
         },
         &["rank 0 has i32 [4], but rank 1 has f32 [4]"],
     )?;
-    let term = ["in term 2, no rank holds"];
+    let term = ["in partial 2, no rank holds"];
     expect_refused(
         ctx,
         2,

@@ -13,7 +13,7 @@ use crate::random::pick;
 tests! {
     every_device: floats_match_the_reference, fp8_sources_match_the_reference,
         stacks_match_the_reference, dequantize_matches_the_reference, every_pair_of_types,
-        every_form_in_runs_of_squares, every_source_form_in_runs_of_squares, stacks_of_257;
+        every_form_in_runs_of_block_tiles, every_source_form_in_runs_of_block_tiles, stacks_of_257;
 }
 
 pub fn check(stage: &mut Stage<'_>, input: Input<'_>, form: Form) -> Outcome {
@@ -116,7 +116,7 @@ fn for_each_form(
 }
 
 /// Each way, a whole run of two squares and a ragged one.
-fn every_form_in_runs_of_squares(ctx: &Context) -> Outcome {
+fn every_form_in_runs_of_block_tiles(ctx: &Context) -> Outcome {
     let case = Case { rows: 272, cols: 400, types: [BF16, F8E4M3], ..Case::PLAIN };
     for_each_form(ctx, case, |stage, case, form| {
         let source = Source::new(&mut stage.rng, case, Stack::Single, form);
@@ -125,7 +125,7 @@ fn every_form_in_runs_of_squares(ctx: &Context) -> Outcome {
 }
 
 /// An FP8 source has runs of four squares, along its blocks.
-fn every_source_form_in_runs_of_squares(ctx: &Context) -> Outcome {
+fn every_source_form_in_runs_of_block_tiles(ctx: &Context) -> Outcome {
     for_each_form(ctx, Case { rows: 144, cols: 656, ..Case::PLAIN }, |stage, case, from| {
         let tall = from.block.shape()[1] == 1;
         let shape = if tall { [case.cols, case.rows] } else { case.shape() };

@@ -1,6 +1,6 @@
 //! What the six GEMMs of a layer ask of an H100. Real shapes are too large to simulate, so a model
 //! of the tiles gives their counts, and the simulator holds the model to the kernels on a small one.
-//! `FUSED_MOE_TEST_VERBOSE=1` prints the table of docs/gemm.md.
+//! `FUSED_MOE_TEST_VERBOSE=1` prints the table of src/ops/gemm/kernels.md.
 
 use fused_moe::ops::PlanOptions;
 use fused_moe::ops::{self, Activation, ActivationGrad, DgradOptions, GemmOptions, WgradOptions};

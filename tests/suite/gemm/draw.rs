@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use fused_moe::DType::{self, F8E4M3, F32};
-use fused_moe::ops::{self, Groups, Plan, PlanOptions};
-use fused_moe::{Block, Context, Matrix, Recipe, Scheme};
+use fused_moe::ops::{self, Activation, Groups, Plan, PlanOptions};
+use fused_moe::{Block, Context, Matrix, PackedWeights, Recipe, Scheme};
 
 use crate::common::property::pick;
 use crate::common::{Array, Outcome, Placed, Placement, Stage};
+use crate::reference::activation::{self, Function};
 use crate::reference::layer::Rows;
 
 pub struct Routing {
@@ -168,6 +169,74 @@ macro_rules! with_operands {
     };
 }
 pub(super) use with_operands;
+
+/// The weights of a forward GEMM or a dgrad.
+pub enum Weights {
+    Stack(Drawn),
+    Packed(PackedWeights, Rows),
+}
+
+impl Weights {
+    /// For activations of `dtype`. Some are packed, where that is allowed.
+    pub fn draw(
+        stage: &mut Stage<'_>,
+        dtype: DType,
+        experts: usize,
+        shape: [usize; 2],
+    ) -> Outcome<Self> {
+        if dtype == F8E4M3 || stage.rng.bool() {
+            return Drawn::weights(stage, dtype, experts, shape).map(Self::Stack);
+        }
+        let (packed, values) = super::packed::draw(stage.ctx, &mut stage.rng, experts, shape)?;
+        Ok(Self::Packed(packed, values))
+    }
+
+    pub fn values(&self) -> &Rows {
+        match self {
+            Self::Stack(Drawn { values, .. }) | Self::Packed(_, values) => values,
+        }
+    }
+}
+
+/// As `with_operands!`, for activations and their [`Weights`].
+macro_rules! with_weights {
+    ($x:ident = $drawn:expr, $weights:ident = $of:expr => $body:expr) => {
+        match &$of {
+            Weights::Stack(stack) => with_operands!($x = $drawn, $weights = stack => $body),
+            Weights::Packed($weights, _) => crate::common::typed!(float X = $drawn.data.dtype => {
+                let $x = $drawn.data.view::<X>();
+                $body
+            }),
+        }
+    };
+}
+pub(super) use with_weights;
+
+/// An activation for the op, and the same for the reference. Many are SwiGLU, which has paths of
+/// its own. Only one without `has_bias` may have its weights on the input.
+pub fn activation(
+    rng: &mut Rng,
+    limit: f32,
+    has_bias: bool,
+) -> (Activation, activation::Activation) {
+    let is_swiglu = rng.usize(..3) == 0;
+    let choices = [
+        (Activation::silu(), Function::Silu { alpha: 1.0 }),
+        (Activation::silu().alpha(1.702), Function::Silu { alpha: 1.702 }),
+        (Activation::gelu_tanh(), Function::GeluTanh),
+        (Activation::relu2(), Function::Relu2),
+    ];
+    let (plain, function) = if is_swiglu { choices[0] } else { pick(rng, &choices) };
+    let is_gated = is_swiglu || rng.usize(..3) > 0;
+    let up_offset = if is_gated && !is_swiglu && rng.bool() { 1.0 } else { 0.0 };
+    let limit = pick(rng, &[f32::INFINITY, limit]);
+    let weights_input = !is_swiglu && !has_bias && rng.bool();
+    let op = if is_gated { plain.up_offset(up_offset) } else { plain.ungated() };
+    (
+        op.clamp(limit),
+        activation::Activation { function, is_gated, limit, up_offset, weights_input },
+    )
+}
 
 /// The sizes of one case, and where its matrices lie.
 #[derive(Clone, Debug)]

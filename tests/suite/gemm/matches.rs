@@ -3,14 +3,14 @@
 use anyhow::Context as _;
 use fused_moe::DType::{BF16, F8E4M3, F32};
 use fused_moe::ops::{self, Activation, ActivationGrad, DgradOptions, GemmOptions, WgradOptions};
-use fused_moe::{Block, Context, Quantized, Recipe, Scheme};
+use fused_moe::{Block, Context, DType, Matrix, Quantized, Recipe, Scheme};
 
-use super::draw::{Drawn, Routing, Sizes, with_operands};
+use super::draw::{self, Drawn, Routing, Sizes, Weights, with_operands, with_weights};
 use super::{ALL_BACKENDS, on_backends};
 use crate::common::property::{for_seeds, pick};
-use crate::common::{Array, Outcome, Placement, Stage, tests, tolerance, typed};
+use crate::common::{Array, Outcome, Placed, Placement, Stage, tests, tolerance, typed};
+use crate::reference::gemm as reference;
 use crate::reference::layer::{Rows, round, through_fp8};
-use crate::reference::{gemm as reference, swiglu};
 
 tests! {
     every_device: forward, forward_with_an_activation, dgrad, dgrad_through_an_activation, wgrad,
@@ -29,7 +29,7 @@ fn check_sizes(ctx: &Context, sizes: &Sizes, seed: u64, check: Check) -> Outcome
 }
 
 fn for_sizes(ctx: &Context, check: Check) -> Outcome {
-    for_seeds(32, |rng| check_sizes(ctx, &Sizes::draw(rng), rng.u64(..), check))
+    for_seeds(48, |rng| check_sizes(ctx, &Sizes::draw(rng), rng.u64(..), check))
 }
 
 fn forward(ctx: &Context) -> Outcome {
@@ -72,41 +72,89 @@ fn weight_of(row_weights: &Option<Drawn>, row: usize) -> f32 {
     row_weights.as_ref().map_or(1.0, |weights| weights.values[row][0])
 }
 
-/// The operands of a forward GEMM with `n` sums in each row.
+/// What a GEMM may do to its sums first: scale them, and add what an output held.
+struct Addend {
+    scale: Option<f32>,
+    old: Option<Drawn>,
+}
+
+impl Addend {
+    fn draw(stage: &mut Stage<'_>, shape: [usize; 2], may_scale: bool) -> Outcome<Self> {
+        let scale = (may_scale && stage.rng.bool()).then_some(-1.5);
+        Ok(Self { scale, old: maybe(stage, shape)? })
+    }
+
+    fn apply(&self, row: usize, sums: &mut [f32]) {
+        for (col, sum) in sums.iter_mut().enumerate() {
+            *sum *= self.scale.unwrap_or(1.0);
+            *sum += self.old.as_ref().map_or(0.0, |old| old.values[row][col]);
+        }
+    }
+
+    /// The output that holds it.
+    fn output(&self, stage: &mut Stage<'_>, dtype: DType, shape: [usize; 2]) -> Outcome<Placed> {
+        match &self.old {
+            Some(old) => stage.in_place(&Array::of_floats(dtype, shape[1], &old.values)),
+            None => stage.output(dtype, shape),
+        }
+    }
+}
+
+/// The operands of a forward GEMM.
 struct Forward {
     x: Drawn,
-    weights: Drawn,
+    weights: Weights,
     gather: bool,
+    addend: Addend,
     bias: Option<Drawn>,
     row_weights: Option<Drawn>,
-    /// With the bias, for each row of each group.
+    /// With the addend and the bias, for each row of each group.
     sums: Rows,
 }
 
 impl Forward {
-    fn draw(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing, n: usize) -> Outcome<Self> {
+    /// It has `n` sums in each row.
+    fn draw(
+        stage: &mut Stage<'_>,
+        sizes: &Sizes,
+        routing: &Routing,
+        n: usize,
+        has_bias: bool,
+        may_scale: bool,
+    ) -> Outcome<Self> {
         let experts = sizes.counts.len();
         let x = routing.operand(stage, sizes.dtype, sizes.k)?;
-        let weights = Drawn::weights(stage, sizes.dtype, experts, [n, sizes.k])?;
-        let bias = maybe(stage, [experts, n])?;
+        let weights = Weights::draw(stage, sizes.dtype, experts, [n, sizes.k])?;
+        let addend = Addend::draw(stage, [routing.rows, n], may_scale)?;
+        let bias = has_bias.then(|| Drawn::plain(stage, F32, [experts, n])).transpose()?;
         let sums = routing.live_rows().map(|(expert, row)| {
-            let bias = bias.as_ref().map_or(vec![0.0; n], |bias| bias.values[expert].clone());
-            reference::forward(&x.by_row[row], &weights.values[expert * n..][..n], &bias)
+            let mut sums = reference::forward(&x.by_row[row], &weights.values()[expert * n..][..n]);
+            addend.apply(row, &mut sums);
+            let bias = bias.iter().flat_map(|bias| &bias.values[expert]);
+            sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+            sums
         });
         let sums = sums.collect();
         let row_weights = maybe(stage, [routing.rows, 1])?;
-        Ok(Self { x: x.matrix, weights, gather: x.gather, bias, row_weights, sums })
+        Ok(Self { x: x.matrix, weights, gather: x.gather, addend, bias, row_weights, sums })
     }
 
-    fn options(&self) -> GemmOptions<'_> {
+    fn options(&self, weights_input: bool) -> GemmOptions<'_> {
         let mut options = GemmOptions::default();
         if self.gather {
             options = options.gather();
+        }
+        if let Some(scale) = self.addend.scale {
+            options = options.scale(scale);
+        }
+        if self.addend.old.is_some() {
+            options = options.accumulate();
         }
         if let Some(bias) = &self.bias {
             options = options.bias(bias.data.view());
         }
         match &self.row_weights {
+            Some(weights) if weights_input => options.input_weights(weights.data.view()),
             Some(weights) => options.row_weights(weights.data.view()),
             None => options,
         }
@@ -120,12 +168,13 @@ fn expect_equal(found: &Array, wanted: &[Vec<f32>], name: &str) -> Outcome {
 }
 
 fn check_forward(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Outcome {
-    let case = Forward::draw(stage, sizes, routing, sizes.n)?;
+    let has_bias = stage.rng.bool();
+    let case = Forward::draw(stage, sizes, routing, sizes.n, has_bias, true)?;
     let dtype = pick(&mut stage.rng, &[sizes.activation_type(), F32]);
-    let mut out = stage.output(dtype, [routing.rows, sizes.n])?;
-    let result = with_operands!(x = case.x, weights = case.weights => typed!(float Out = dtype => {
+    let mut out = case.addend.output(stage, dtype, [routing.rows, sizes.n])?;
+    let result = with_weights!(x = case.x, weights = case.weights => typed!(float Out = dtype => {
         let out = out.view_mut::<Out>();
-        ops::grouped_gemm(stage.ctx, x, weights, routing.groups(), out, case.options())
+        ops::grouped_gemm(stage.ctx, x, weights, routing.groups(), out, case.options(false))
     }));
     stage.settle(result)?;
     let wanted = routing.live_rows().zip(&case.sums).map(|((_, row), sums)| {
@@ -135,13 +184,16 @@ fn check_forward(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Out
 }
 
 fn check_activation(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Outcome {
-    let (ctx, dtype) = (stage.ctx, sizes.activation_type());
-    let case = Forward::draw(stage, sizes, routing, 2 * sizes.n)?;
-    let limit = pick(&mut stage.rng, &[f32::INFINITY, 1.5]);
-    let options = || case.options().activation(Activation::swiglu().clamp(limit));
+    let ctx = stage.ctx;
+    let dtype = sizes.activation_type();
+    let has_bias = stage.rng.bool();
+    let (activation, formula) = draw::activation(&mut stage.rng, 1.5, has_bias);
+    let kept_shape = [routing.rows, formula.input_cols(sizes.n)];
+    let case = Forward::draw(stage, sizes, routing, kept_shape[1], has_bias, false)?;
+    let options = || case.options(formula.weights_input).activation(activation);
     let mut out = stage.output(dtype, [routing.rows, sizes.n])?;
-    let mut kept = stage.output(dtype, [routing.rows, 2 * sizes.n])?;
-    let result = with_operands!(x = case.x, weights = case.weights => typed!(float T = dtype => {
+    let mut kept = case.addend.output(stage, dtype, kept_shape)?;
+    let result = with_weights!(x = case.x, weights = case.weights => typed!(float T = dtype => {
         let options = options().pre_activation(kept.view_mut::<T>());
         ops::grouped_gemm(ctx, x, weights, routing.groups(), out.view_mut::<T>(), options)
     }));
@@ -149,24 +201,40 @@ fn check_activation(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> 
     expect_equal(&routing.live(&kept.read()?), &case.sums, "pre_activation")?;
     let wanted = routing.live_rows().zip(&case.sums).map(|((_, row), sums)| {
         let rounded = Vec::from_iter(sums.iter().map(|&sum| round(dtype, sum)));
-        swiglu::swiglu(&swiglu::clamp(&rounded, limit), weight_of(&case.row_weights, row))
+        formula.row(&rounded, weight_of(&case.row_weights, row), &vec![0.0; sizes.n]).y
     });
     let wanted = Array::of_floats(F32, sizes.n, &Rows::from_iter(wanted));
-    tolerance::swiglu(&routing.live(&out.read()?), &wanted)?;
+    tolerance::swiglu(&routing.live(&out.read()?), &wanted)
+        .with_context(|| format!("{formula:?}"))?;
     if sizes.dtype != F8E4M3 {
         return Ok(());
     }
 
-    // FP8 output has the bits that the separate op makes of the pre-activation.
     let scheme =
         Scheme::new(Block::B1x128, pick(&mut stage.rng, &[Recipe::PaddlePow2, Recipe::Te]));
     let room = || Quantized::<fused_moe::F8E4M3>::zeros(ctx, out.shape, scheme);
-    let (mut fused, mut separate) = (room()?, room()?);
-    let result = with_operands!(x = case.x, weights = case.weights => {
-        ops::grouped_gemm(ctx, x, weights, routing.groups(), &mut fused, options())
+    let mut fused = room()?;
+    let mut kept_again = case.addend.output(stage, dtype, kept_shape)?;
+    let result = with_weights!(x = case.x, weights = case.weights => {
+        let mut options = options();
+        if case.addend.old.is_some() {
+            options = options.pre_activation(kept_again.view_mut::<fused_moe::bf16>());
+        }
+        ops::grouped_gemm(ctx, x, weights, routing.groups(), &mut fused, options)
     });
     stage.settle(result)?;
-    let mut alone = ops::SwigluOptions::default().clamp(limit);
+    if formula.weights_input || activation != Activation::swiglu().clamp(formula.limit) {
+        // Half a step of e4m3, among its normal values or its subnormals.
+        let mut widened = Matrix::<f32>::zeros(ctx, out.shape)?;
+        ops::dequantize(ctx, &fused, &mut widened, Default::default())?;
+        let found = routing.live(&Array::read(ctx, widened.view())?);
+        let allowed = |value: f32, largest: f32| value / 15.9 + largest / 200_000.0;
+        return tolerance::within(&found, &wanted, "FP8 out", allowed);
+    }
+
+    // SwiGLU's FP8 output has the bits that the separate op makes of the pre-activation.
+    let mut separate = room()?;
+    let mut alone = ops::SwigluOptions::default().clamp(formula.limit);
     if let Some(weights) = &case.row_weights {
         alone = alone.weights(weights.data.view());
     }
@@ -176,7 +244,8 @@ fn check_activation(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> 
             [Array::read(ctx, x.view().codes())?, Array::read(ctx, x.view().scales::<f32>()?)?];
         Ok(parts.map(|part| routing.live(&part)))
     };
-    let ([codes, scales], wanted) = (read(&fused)?, read(&separate)?);
+    let [codes, scales] = read(&fused)?;
+    let wanted = read(&separate)?;
     codes.expect(&wanted[0], "codes")?;
     scales.expect(&wanted[1], "scales")
 }
@@ -184,42 +253,60 @@ fn check_activation(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> 
 /// The operands of a dgrad with `sizes.n` sums in each row.
 struct Dgrad {
     dout: Drawn,
-    weights: Drawn,
+    weights: Weights,
     gather: bool,
     transposed: bool,
+    addend: Addend,
+    /// With the addend.
     sums: Rows,
 }
 
 impl Dgrad {
-    fn draw(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Outcome<Self> {
+    fn draw(
+        stage: &mut Stage<'_>,
+        sizes: &Sizes,
+        routing: &Routing,
+        may_scale: bool,
+    ) -> Outcome<Self> {
         let Sizes { n, k, dtype, .. } = *sizes;
         let dout = routing.operand(stage, dtype, k)?;
         let transposed = dtype == F8E4M3 && stage.rng.usize(..4) > 0;
         let shape = if transposed { [n, k] } else { [k, n] };
-        let weights = Drawn::weights(stage, dtype, sizes.counts.len(), shape)?;
+        let weights = Weights::draw(stage, dtype, sizes.counts.len(), shape)?;
+        let addend = Addend::draw(stage, [routing.rows, n], may_scale)?;
         let sums = routing.live_rows().map(|(expert, row)| {
-            let weight = &weights.values[expert * shape[0]..][..shape[0]];
-            match transposed {
-                true => reference::forward(&dout.by_row[row], weight, &vec![0.0; n]),
+            let weight = &weights.values()[expert * shape[0]..][..shape[0]];
+            let mut sums = match transposed {
+                true => reference::forward(&dout.by_row[row], weight),
                 false => reference::dgrad(&dout.by_row[row], weight),
-            }
+            };
+            addend.apply(row, &mut sums);
+            sums
         });
         let sums = sums.collect();
-        Ok(Self { dout: dout.matrix, weights, gather: dout.gather, transposed, sums })
+        Ok(Self { dout: dout.matrix, weights, gather: dout.gather, transposed, addend, sums })
     }
 
     fn options<'a>(&self) -> DgradOptions<'a> {
-        let options = DgradOptions::default();
-        let options = if self.gather { options.gather() } else { options };
+        let mut options = DgradOptions::default();
+        if self.gather {
+            options = options.gather();
+        }
+        if let Some(scale) = self.addend.scale {
+            options = options.scale(scale);
+        }
+        if self.addend.old.is_some() {
+            options = options.accumulate();
+        }
         if self.transposed { options.transposed_weights() } else { options }
     }
 }
 
 fn check_dgrad(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Outcome {
-    let case = Dgrad::draw(stage, sizes, routing)?;
+    let case = Dgrad::draw(stage, sizes, routing, true)?;
     let dtype = pick(&mut stage.rng, &[sizes.activation_type(), F32]);
-    let mut dx = stage.output(dtype, [routing.rows, sizes.n])?;
-    let result = with_operands!(dout = case.dout, weights = case.weights => typed!(float T = dtype => {
+    let mut dx = case.addend.output(stage, dtype, [routing.rows, sizes.n])?;
+    let result = with_weights!(dout = case.dout, weights = case.weights => typed!(float T = dtype => {
         let dx = dx.view_mut::<T>();
         ops::grouped_gemm_dgrad(stage.ctx, dout, weights, routing.groups(), dx, case.options())
     }));
@@ -228,27 +315,35 @@ fn check_dgrad(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Outco
 }
 
 fn check_activation_grad(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Outcome {
-    let (dtype, rows, n) = (sizes.activation_type(), routing.rows, sizes.n);
-    let case = Dgrad::draw(stage, sizes, routing)?;
-    let kept = Drawn::plain(stage, dtype, [rows, 2 * n])?;
+    let dtype = sizes.activation_type();
+    let rows = routing.rows;
+    let n = sizes.n;
+    let case = Dgrad::draw(stage, sizes, routing, false)?;
+    let (activation, formula) = draw::activation(&mut stage.rng, 0.5, false);
+    let kept_cols = formula.input_cols(n);
+    let kept = Drawn::plain(stage, dtype, [rows, kept_cols])?;
     let row_weights = maybe(stage, [rows, 1])?;
-    let limit = pick(&mut stage.rng, &[f32::INFINITY, 0.5]);
+    let formula = crate::reference::activation::Activation {
+        weights_input: formula.weights_input && row_weights.is_some(),
+        ..formula
+    };
     let in_place = stage.rng.bool();
     let mut dx = match in_place {
-        true => stage.in_place(&Array::of_floats(dtype, 2 * n, &kept.values))?,
-        false => stage.output(dtype, [rows, 2 * n])?,
+        true => stage.in_place(&Array::of_floats(dtype, kept_cols, &kept.values))?,
+        false => stage.output(dtype, [rows, kept_cols])?,
     };
-    let mut activated = stage.output(dtype, [rows, n])?;
+    let mut activated = case.addend.output(stage, dtype, [rows, n])?;
     let mut drow_weights = stage.output(F32, [rows, 1])?;
-    let result = with_operands!(dout = case.dout, weights = case.weights => typed!(float T = dtype => {
-        let activation = Activation::swiglu().clamp(limit);
+    let result = with_weights!(dout = case.dout, weights = case.weights => typed!(float T = dtype => {
         let mut gradient = match in_place {
             true => ActivationGrad::in_place(activation),
             false => ActivationGrad::new(activation, kept.data.view::<T>()),
         };
-        if let Some(weights) = &row_weights {
-            gradient = gradient.row_weights(weights.data.view());
-        }
+        gradient = match &row_weights {
+            Some(weights) if formula.weights_input => gradient.input_weights(weights.data.view()),
+            Some(weights) => gradient.row_weights(weights.data.view()),
+            None => gradient,
+        };
         gradient = gradient.activated(activated.view_mut::<T>()).drow_weights(drow_weights.view_mut());
         let options = case.options().activation(gradient);
         ops::grouped_gemm_dgrad(stage.ctx, dout, weights, routing.groups(), dx.view_mut::<T>(), options)
@@ -259,21 +354,20 @@ fn check_activation_grad(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing
         [const { Rows::new() }; 4];
     for ((_, row), sums) in routing.live_rows().zip(&case.sums) {
         let dy = Vec::from_iter(sums.iter().map(|&sum| round(dtype, sum)));
-        let (weight, clamped) =
-            (weight_of(&row_weights, row), swiglu::clamp(&kept.values[row], limit));
-        let (dx, dweight) = swiglu::swiglu_bwd(&kept.values[row], &dy, weight, limit);
-        wanted_dx.push(dx);
-        wanted_activated.push(swiglu::swiglu(&clamped, weight));
-        wanted_dweights.push(vec![dweight]);
-        mass.push(vec![
-            swiglu::swiglu(&clamped, 1.0).iter().zip(&dy).map(|(a, b)| (a * b).abs()).sum(),
-        ]);
+        let wanted = formula.row(&kept.values[row], weight_of(&row_weights, row), &dy);
+        wanted_dx.push(wanted.dx);
+        wanted_activated.push(wanted.y);
+        wanted_dweights.push(vec![wanted.dweight]);
+        mass.push(vec![wanted.dweight_mass]);
     }
     let exact = |cols, rows: &Rows| Array::of_floats(F32, cols, rows);
-    tolerance::swiglu_result(&routing.live(&dx.read()?), &exact(2 * n, &wanted_dx), "dx")?;
-    tolerance::swiglu(&routing.live(&activated.read()?), &exact(n, &wanted_activated))?;
-    let found = routing.live(&drow_weights.read()?);
-    tolerance::sums(&found, &exact(1, &wanted_dweights), &exact(1, &mass), "drow_weights")
+    let compare = || {
+        tolerance::swiglu_result(&routing.live(&dx.read()?), &exact(kept_cols, &wanted_dx), "dx")?;
+        tolerance::swiglu(&routing.live(&activated.read()?), &exact(n, &wanted_activated))?;
+        let found = routing.live(&drow_weights.read()?);
+        tolerance::sums(&found, &exact(1, &wanted_dweights), &exact(1, &mass), "drow_weights")
+    };
+    compare().with_context(|| format!("{formula:?}"))
 }
 
 fn check_wgrad(stage: &mut Stage<'_>, sizes: &Sizes, routing: &Routing) -> Outcome {

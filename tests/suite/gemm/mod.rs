@@ -4,6 +4,7 @@ mod counts;
 mod draw;
 mod edges;
 mod matches;
+mod packed;
 
 use fused_moe::{Context, ErrorKind, GemmBackend};
 
@@ -12,6 +13,7 @@ use crate::common::{Outcome, Suite};
 pub fn register(suite: &mut Suite) {
     matches::register(suite);
     edges::register(suite);
+    packed::register(suite);
     counts::register(suite);
 }
 

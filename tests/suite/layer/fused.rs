@@ -165,7 +165,11 @@ fn never_waits_and_launches_little(ctx: &Context, sim: &Sim) -> Outcome {
 
                 // The experts have six GEMMs and the router three, all on tensor cores.
                 let named = |part: &str| names.iter().filter(|name| name.contains(part)).count();
-                assert_eq!(named("gemm_"), if keep { 9 } else { 10 }, "{names:?}");
+                assert_eq!(
+                    named("gemm_") - named("sum_gemm_"),
+                    if keep { 9 } else { 10 },
+                    "{names:?}"
+                );
                 assert_eq!([named("gemm_plain"), named("unzip")], [0, 0], "{names:?}");
                 let gemms = launches.iter().filter(|(name, _)| name.starts_with("gemm_"));
                 for (name, costs) in gemms {

@@ -48,7 +48,7 @@ fn check<T: Float, W: Float>(ctx: &Context, [tokens, hidden, experts]: [usize; 3
         Ok(())
     };
 
-    let wanted = x.iter().flat_map(|x| reference::forward(x, &weight, &vec![0.0; experts]));
+    let wanted = x.iter().flat_map(|x| reference::forward(x, &weight));
     let found = layer.route(ctx, &router, &device_x)?.logits.to_vec(ctx)?;
     expect_near("logits", found, wanted.collect(), 2e-6)?;
 

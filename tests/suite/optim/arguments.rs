@@ -36,7 +36,7 @@ fn lists_must_fit_together(ctx: &Context) -> Outcome {
             (
                 vec![w.clone().gradient_terms(rank..rank + 1, 3)],
                 Mismatch,
-                "in term 2, no rank holds",
+                "in partial 2, no rank holds",
             ),
             (vec![part([0..3, 2..4])?], Mismatch, "distinct shares have 5"),
             (vec![part([0..2, 1..3])?], Mismatch, "no rank holds [3:4]"),

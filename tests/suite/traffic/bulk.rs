@@ -44,8 +44,8 @@ fn run_forms(job: &mut Job<'_>, stem: &str) -> Outcome {
 /// The figure reached, where that is above the limit.
 fn most_sass(kernel: &str) -> f64 {
     match kernel {
-        "quantize_squares_e4m3_fp8_wide" | "quantize_squares_e5m2_fp8_wide" => 6.35,
-        "swiglu_squares_bf16_fp8_wide" => 5.1,
+        "quantize_block_tiles_e4m3_fp8_wide" | "quantize_block_tiles_e5m2_fp8_wide" => 6.35,
+        "swiglu_block_tiles_bf16_fp8_wide" => 5.1,
         _ => MOST_INSTRUCTIONS,
     }
 }

@@ -17,10 +17,10 @@ tests! {
 }
 
 pub const BULK: [(&str, Forms); 2] =
-    [("ema", |job| in_a_step(job, "ema")), ("sum_terms", |job| in_a_step(job, "sum_terms"))];
+    [("ema", |job| in_a_step(job, "ema")), ("sum_partials", |job| in_a_step(job, "sum_partials"))];
 
 pub const SMALL: [&str; 5] =
-    ["norm_finish", "split", "store_pointers", "sum_parts", "transpose_scales"];
+    ["norm_finish", "split", "store_pointers", "sum_gemm_partials", "transpose_scales"];
 
 /// Arithmetic bounds the GEMMs, whose counts are in `gemm::counts`. The rest are below.
 pub fn is_held_elsewhere(stem: &str) -> bool {

@@ -28,7 +28,7 @@ pub fn rows() -> Vec<Op> {
             Quantize { stops_at_plan, ..Quantize::new(F32, ROWS) }.run(stage, case)
         })
         .bulk_in_forms("quantize_rows", rows_traffic)
-        .bulk_in_forms("quantize_squares", tiles_traffic)
+        .bulk_in_forms("quantize_block_tiles", tiles_traffic)
         .benchmarks(benchmarks),
         row("quantize/from FP8", |stage, case| {
             Quantize::again(ROWS, TRANSPOSED[0]).run(stage, case)
@@ -45,7 +45,7 @@ pub fn rows() -> Vec<Op> {
             dequantize(stage, case, TILES, routing.as_ref())
         })
         .bulk_in_forms("dequantize_rows", dequantize_rows_traffic)
-        .bulk_in_forms("dequantize_squares", dequantize_tiles_traffic),
+        .bulk_in_forms("dequantize_block_tiles", dequantize_tiles_traffic),
     ]
 }
 

@@ -28,7 +28,7 @@ pub fn rows() -> Vec<Op> {
         Op::new("swiglu/e4m3", |stage, case| to_fp8(stage, case, ROWS, true))
             .values_in("fp8::fused")
             .bulk_in_forms("swiglu_rows", fp8_rows_traffic)
-            .bulk_in_forms("swiglu_squares", fp8_transposed_traffic)
+            .bulk_in_forms("swiglu_block_tiles", fp8_transposed_traffic)
             .no_benchmark(),
         Op::new("swiglu_bwd", backward)
             .bulk_in_forms("swiglu_bwd", |job| backward_traffic(job, "swiglu_bwd", backward))

@@ -1,6 +1,6 @@
 //! The arguments of a GEMM kernel, and the choice of that kernel.
 
-use super::super::{PACKED_CODES, abi, prove_gemms};
+use super::super::{PACKED_CODES, abi, self_test_gemms};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel, WGMMA_MODULE};
 use crate::error::ensure;
@@ -215,7 +215,12 @@ impl GemmLaunch {
         ensure!(tiles < 1 << 31, "{op}: {tiles} tiles are more than one launch can number");
         let grid = |threads| Grid::blocks(tiles.min(cuda.multiprocessors()), threads);
         let Some(variant) = self.variant() else {
-            let kernel = Kernel::new("gemm_plain", "gemm_plain");
+            let epilogue = match self.params.epilogue.kind {
+                abi::kActivation => "activation",
+                abi::kActivationGrad => "activation_grad",
+                _ => "linear",
+            };
+            let kernel = Kernel::variant("gemm_plain", "gemm_plain", epilogue);
             // SAFETY: the caller vouches for the parameters.
             let launch =
                 |_: &_| unsafe { cuda.launch(kernel, grid(abi::kTileThreads)?, &self.params) };
@@ -228,7 +233,7 @@ impl GemmLaunch {
             _ => GemmBackend::MmaSync,
         };
         let dtype = if self.has_packed_weights() { PACKED_CODES } else { self.operands[0].dtype };
-        prove_gemms(cuda, backend, dtype).map_err(|error| error.about(op))?;
+        self_test_gemms(cuda, backend, dtype).map_err(|error| error.about(op))?;
         op.run(
             || Ok(bytes),
             |_| {
@@ -290,7 +295,7 @@ impl abi::GroupsArg {
 }
 
 /// Writes or adds the sum of `partials`, each of the shape of `out`, in their order.
-pub(super) fn sum_parts(
+pub(super) fn sum_gemm_partials(
     cuda: &Cuda,
     op: Op<'_>,
     partials: View<'_, f32>,
@@ -306,10 +311,12 @@ pub(super) fn sum_parts(
         accumulate: accumulate.into(),
     };
     let grid = Grid::threads(out.region.len())?;
-    op.context().op("sum_parts")?.run(
+    op.context().op("sum_gemm_partials")?.run(
         || Ok(partials.region.bytes() + out.region.bytes()),
         // SAFETY: both are this stream's scratch or checked memory, and `partials` is whole
         // matrices.
-        |_| unsafe { cuda.launch(Kernel::new("gemm_operands", "sum_parts"), grid, &params) },
+        |_| unsafe {
+            cuda.launch(Kernel::new("gemm_operands", "sum_gemm_partials"), grid, &params)
+        },
     )
 }

@@ -3,7 +3,7 @@
 mod launch;
 pub(super) mod router;
 
-use launch::{GemmLaunch, KernelOperand, is_aligned, sum_parts, value_type};
+use launch::{GemmLaunch, KernelOperand, is_aligned, sum_gemm_partials, value_type};
 
 use super::checked::{Epilogue, MAX_SIDE, RowGemm, RowOperand, Wgrad, activation_type};
 use super::groups::GroupBounds;
@@ -121,7 +121,13 @@ pub(super) fn row_gemm(cuda: &Cuda, op: Op<'_>, gemm: RowGemm<'_>) -> Result<()>
     unsafe { launch.run(cuda, op, bytes) }?;
 
     let Some((partials, drow_weights)) = partial_sums else { return Ok(()) };
-    sum_parts(cuda, op, partials.view().reshape([partials.rows() * rows, 1])?, drow_weights, false)
+    sum_gemm_partials(
+        cuda,
+        op,
+        partials.view().reshape([partials.rows() * rows, 1])?,
+        drow_weights,
+        false,
+    )
 }
 
 /// Gathers, transposes and quantises an operand of wgrad, each 128 rows of a group by themselves.

@@ -4,7 +4,7 @@
 //! and each pair of components whose product f32 could notice takes a pass along k. With f32
 //! tokens, or sizes that tensor cores don't take, the plain kernel reads all operands as they are.
 
-use super::launch::{GemmLaunch, KernelOperand, is_aligned, sum_parts};
+use super::launch::{GemmLaunch, KernelOperand, is_aligned, sum_gemm_partials};
 use super::{abi, weight_grad_epilogue};
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel};
@@ -200,7 +200,7 @@ pub(in crate::ops::gemm) fn add_wgrad(
     // SAFETY: the shapes agree, each split has its partial, the table names only rows of `x`, and
     // operands are split only where tensor cores take them.
     unsafe { launch.run(cuda, op, operands.bytes() + partials.view().region.bytes()) }?;
-    sum_parts(cuda, op, partials.view(), dweight, true)
+    sum_gemm_partials(cuda, op, partials.view(), dweight, true)
 }
 
 /// Widens `x` into `out`, with zeros for the tokens whose `dlogits` are all zero.

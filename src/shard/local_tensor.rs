@@ -16,7 +16,7 @@ use crate::{Context, DType, Error, ErrorKind, Result, ScaleLayout, Scheme};
 
 /// It lives no longer than the state dict, which holds the borrow of its data.
 #[derive(Clone, Debug)]
-pub(crate) struct Entry {
+pub(crate) struct LocalTensor {
     pub key: String,
     pub share: Share,
     pub data: Region,
@@ -51,7 +51,7 @@ pub(super) fn row_axes(key: &str, shape: &[usize], [rows, cols]: [usize; 2]) -> 
     })
 }
 
-impl Entry {
+impl LocalTensor {
     pub fn new(key: String, share: Share, data: Region, writable: bool) -> Result<Self> {
         let entry = Self { key, share, data, writable, scales: None, aliases: Vec::new() };
         let Self { key, share, .. } = &entry;
@@ -147,7 +147,10 @@ impl Entry {
             "{key:?} is in {there}, but the context uses {here}"
         );
         ensure!(self.writable || !writing, "{key:?} cannot be filled: add it with `insert_mut`");
-        ensure!(self.share.term.is_none() || !writing, "{key:?} cannot be filled: it is partial");
+        ensure!(
+            self.share.partial.is_none() || !writing,
+            "{key:?} cannot be filled: it is partial"
+        );
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-// The parameters of the kernels in terms.cu.
+// The parameters of the kernels in reduce.cu.
 #pragma once
 
 #include "shared.h"

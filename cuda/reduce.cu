@@ -1,10 +1,10 @@
 // Adds up the partial sums of a tensor, in their order.
-#include "abi/terms.h"
+#include "abi/reduce.h"
 #include "tile.cuh"
 
 // A warp adds a tile of each later row to that of the first. Rows start on 16 bytes.
 // Bound by memory: 4 bytes an element of each partial, and 4 for the result.
-KERNEL(sum_terms, kMaxWarpTileThreads, SumPartialsParams) {
+KERNEL(sum_partials, kMaxWarpTileThreads, SumPartialsParams) {
   using L = TileLayout<f32, f32, true, kWarpTileCols>;
   const WarpTile tile = tile_of_warp<L::kCols>(p.tile_grid);
   if (!tile.valid) return;
