@@ -90,6 +90,7 @@ struct BwdTile {
     const Fragment<L, X> x_bits(TileRef<X>(p.input.x, tile.row, tile));
     const Fragment<L, X> dout_bits(TileRef<X>(p.dout, tile.row, tile));
     const Fragment<L, X> dx_bits(optional_tile<X>(p.dx, tile.row, tile));
+    issue_loads(tile.cols);
     if (!fits_registers<L>(p.input)) load_weight(p, tile);
     dx_bits.decode(dx);
     x_bits.decode(x);

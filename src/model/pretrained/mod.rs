@@ -93,7 +93,11 @@ impl Model {
         let Some((root, layers)) = found.pop() else {
             Settings { config: &config, layer: 0 }.block()?;
             let name = &config.model_type;
-            return Err(unsupported(path, format_args!("it has no keys of a {name} MoE layer")));
+            let mut cause = format!("it has no keys of a {name} MoE layer");
+            if count < usize::MAX {
+                cause += &format!(" below its `num_hidden_layers`, {count}");
+            }
+            return Err(unsupported(path, cause));
         };
         for &layer in &layers {
             Settings { config: &config, layer }.block()?;

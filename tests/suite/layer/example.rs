@@ -179,19 +179,20 @@ fn names_what_is_wrong_with_a_file(ctx: &Context) -> Outcome {
     fn configure(fixture: &Fixture, from: &str, to: &str) -> Outcome {
         Ok(fs::write(fixture.path("config.json"), CONFIG.replace(from, to))?)
     }
-    let cases: [(Damage, &str); 13] = [
+    let cases: [(Damage, &str); 14] = [
         (|f| Ok(fs::remove_file(f.path("config.json"))?), "config.json"),
-        (
-            |f| configure(f, "granitemoe", "mixtral"),
-            "model_type \"mixtral\", expected \"granitemoe\"",
-        ),
+        (|f| configure(f, "granitemoe", "mixtral"), "no keys of a mixtral MoE layer"),
+        (|f| configure(f, "granitemoe", "phimoe"), "its `model_type` is \"phimoe\""),
         (
             |f| configure(f, "layers\": 2", "layers\": 1"),
-            "no --layer 1: the model has layers 0 to 0",
+            "MoE layer below its `num_hidden_layers`, 1",
         ),
         (|f| configure(f, "size\": 20", "size\": 24"), "has shape [6, 40, 48]"),
-        (|f| configure(f, "tok\": 2", "tok\": 7"), "`topk` is 7, expected 1 to 6"),
-        (|f| configure(f, "tok\": 2", "tok\": -1"), "num_experts_per_tok -1"),
+        (
+            |f| configure(f, "tok\": 2", "tok\": 7"),
+            "`num_experts_per_tok` is 7, expected at most 6",
+        ),
+        (|f| configure(f, "tok\": 2", "tok\": -1"), "`num_experts_per_tok` is -1"),
         (
             |f| cut(&f.path("model.safetensors"), 5000),
             "it has 5000 bytes, but its header describes",
@@ -252,7 +253,7 @@ fn falls_back_unasked_without_cuda() -> Outcome {
     let Err(reason) = Context::cuda(0) else { return Err(skip("needs a machine without CUDA")) };
     fails_with(example::run("--device cuda", &[]), &reason.to_string())?;
     let printed = example::run("", &[])?;
-    for text in ["device  CPU", &reason.to_string(), "seeded", "unzip", "swiglu", "GB/s"] {
+    for text in ["device  CPU", &reason.to_string(), "seeded", "matmul", "swiglu", "GB/s"] {
         ensure!(printed.contains(text), "{text:?} is not in:\n{printed}");
     }
     Ok(())
