@@ -48,12 +48,12 @@ DEVICE int32_t first_partial(int32_t group, GroupRows rows) {
   return rows.begin / kBiasChunkRows + group;
 }
 
-// A warp sums one tile's columns down one chunk of rows.
+// A warp sums one tile's columns down one chunk of rows. It is a block of its own, since larger
+// blocks would be too few for the multiprocessors.
 template <class T, class, bool kWide>
 DEVICE void bias_grad(const BiasGradParams& p) {
   using L = TileLayout<T, T, kWide, kBiasTileCols>;
-  // The shuffle tells the compiler that a warp's lanes go round the loops together.
-  const uint32_t warp = __shfl_sync(kAllLanes, blockIdx.x * kBiasGradWarps + warp_in_block(), 0);
+  const uint32_t warp = blockIdx.x;
   const uint32_t tiles_per_row = (p.rows.cols + L::kCols - 1) / L::kCols;
   const WorkItem item = find_rows(p.rows.groups, warp / tiles_per_row, kBiasChunkRows);
   if (item.group < 0) return;

@@ -41,3 +41,13 @@ KERNEL(token_ranks, kBlockThreads, TokenRanksParams) {
     });
   });
 }
+
+// A thread takes a token.
+KERNEL(find_padding, kBlockThreads, FindPaddingParams) {
+  const int64_t token = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x;
+  if (token >= p.tokens) return;
+  bool is_padding = true;
+  for (int k = 0; k < p.topk; ++k) is_padding &= __ldg(element<int32_t>(p.ids, token, k)) < 0;
+  *element<uint8_t>(p.mask, token, 0) = is_padding;
+  *element<int32_t>(p.single_expert, token, 0) = is_padding ? -1 : 0;
+}

@@ -119,13 +119,13 @@ DEVICE void rms_norm_bwd(const RmsNormBwdParams& p) {
   const auto store_dweight = [&](const WarpTile& tile) {
     store_tile<L>(optional_tile<f32>(p.partials, blockIdx.x, tile), dweight);
   };
-  for_each_warp_tile<L::kCols>(0, in.cols, [&](const WarpTile& tile) {
-    if (fits_registers<L>(in)) {
-      own.load_weight(p, tile);
-    } else {
-      store_dweight(tile);
-    }
-  });
+  if (fits_registers<L>(in)) {
+    const int64_t col = warp_in_block() * L::kCols;
+    own.load_weight(p,
+                    WarpTile{0, col, 1, static_cast<int>(smaller(L::kCols, in.cols - col)), true});
+  } else {
+    for_each_warp_tile<L::kCols>(0, in.cols, store_dweight);
+  }
 
 #pragma unroll 1
   for (int64_t row = first; row < end; ++row) {

@@ -9,8 +9,6 @@ enum BiasGeometry {
   kBiasTileRows = 8,
   // The rows of a group that share a partial sum.
   kBiasChunkRows = 128,
-  // A warp has a whole chunk to sum, so only small blocks reach every multiprocessor.
-  kBiasGradWarps = 2,
 };
 
 // The rows of `dout`, in groups.

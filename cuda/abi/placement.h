@@ -3,7 +3,7 @@
 
 #include "shared.h"
 
-// In both kernels a block takes a tile of tokens.
+// In these two kernels a block takes a tile of tokens.
 struct MapExpertsParams {
   struct IdsArg ids;
   struct MatrixArg table;
@@ -21,4 +21,12 @@ struct TokenRanksParams {
   int32_t tile_tokens;
   int32_t ranks;
   struct FaultArg bad_rank;
+};
+
+struct FindPaddingParams {
+  struct MatrixArg ids;
+  struct MatrixArg mask;
+  struct MatrixArg single_expert;
+  int64_t tokens;
+  int32_t topk;
 };

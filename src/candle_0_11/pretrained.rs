@@ -5,7 +5,7 @@ use candle_nn::VarMap;
 
 use super::memory::{Output, tensor_id};
 use super::storage::element_type;
-use super::{MoeLayer, Ranks, RouterOptions, Routing, Weights, argument_error, context, lock, ops};
+use super::{MoeLayer, Ranks, RouterOptions, Routing, Weights, context, ensure, lock, ops};
 use crate::interop::DynLayer;
 use crate::layer::LayerConfig;
 use crate::model::{ByRole, Held, Model, Role};
@@ -70,19 +70,21 @@ impl MoeLayer {
     pub fn router_aux_loss(&self, routings: &[Routing]) -> Result<Tensor> {
         self.ranks.abort_on_error(|| {
             let spec = self.core.spec();
-            // It counts the largest logits, whatever the router chose.
-            let largest = routings.iter().map(|routing| {
+            ensure!(!routings.is_empty(), "router_aux_loss: there are no routings");
+            let none = Tensor::zeros((), DType::F32, routings[0].logits.device());
+            // It leaves out layers that route by token id, and counts the others' largest logits.
+            let routings = routings.iter().filter(|routing| !routing.routes_by_token);
+            let largest = routings.clone().map(|routing| {
                 let options =
                     routing.padding.iter().fold(RouterOptions::softmax(), RouterOptions::padding);
                 ops::router(&routing.logits.detach(), spec.topk, &options)
             });
             let (load, counts) = self.load(&largest.collect::<Result<Vec<_>>>()?)?;
-            let parts = routings.iter().enumerate().map(|(layer, own)| {
+            let parts = routings.enumerate().map(|(layer, own)| {
                 let options = load.transformers_options(layer, spec.aux_loss_coefficient);
                 ops::aux_loss(&own.logits, &counts, options, own.padding.as_ref())
             });
-            let none = || Err(argument_error("router_aux_loss: there are no routings".into()));
-            parts.reduce(|sum, part| sum? + part?).unwrap_or_else(none)
+            parts.reduce(|sum, part| sum? + part?).unwrap_or(none)
         })
     }
 }

@@ -57,6 +57,12 @@ impl<'a> DynRouter<'a> {
         if self.recorded.is_some() || table.is_some() { take_fault(ctx, chosen) } else { chosen }
     }
 
+    /// Writes the `mask` `[T, 1]` of the tokens to which [`forward`](Self::forward) gave no expert.
+    /// After a replay, that is the padding for [`backward`](Self::backward) and for the losses.
+    pub fn find_padding(ctx: &Context, ids: View<'_, i32>, mask: ViewMut<'_, u8>) -> Result<()> {
+        ctx.copy(&ops::find_padding(ctx, ids)?.mask, mask)
+    }
+
     /// Writes the gradient of the logits, from the `ids` of [`forward`](Self::forward) and `dweights`.
     pub fn backward(
         self,

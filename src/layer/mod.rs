@@ -9,7 +9,7 @@
 //!
 //! No stage permutes the tokens into expert order. Dispatch leaves each token once at its rank, with
 //! a [plan](crate::ops::Plan) of the rows, and the first grouped GEMM gathers them as it loads its
-//! tiles. Only [`Experts`] of your own get a gathered copy.
+//! tiles. Only cuBLAS, FP8 on the CPU and [`Experts`] of your own get a gathered copy.
 //!
 //! [`MoeLayer::forward`] calls the stages in a row, and [`MoeLayer::backward`], which shows a whole
 //! training step, calls their gradients. [`MoeLayer::add_shared`] adds shared experts. Each stage

@@ -33,6 +33,7 @@ pub struct BlockSaved<T> {
     /// The routing of this rank's tokens.
     pub routing: Routing,
     padding: Option<Matrix<u8>>,
+    routes_by_token: bool,
     experts: ExpertsSaved<T>,
     /// The counts and the options of an auxiliary loss.
     aux_loss: Option<(Matrix<i64>, AuxLossOptions<'static>)>,
@@ -261,17 +262,16 @@ impl<T: Float> MoeBlock<T> {
             options.choose(ctx, logits.view(), table, ids.view_mut(), chosen.view_mut(), router)?;
             let experts = block.experts(ctx, comm, &weights, x, ids.view(), chosen.view(), out)?;
 
-            let mut padding = None;
-            if let Some(mask) = options.padding {
-                ctx.copy(mask, padding.insert(Matrix::scratch(ctx, mask.shape())?))?;
-            }
-            Ok(BlockSaved { routing, padding, experts, aux_loss: None })
+            let padded = options.may_pad().then(|| ops::find_padding(ctx, ids.view()));
+            let padding = padded.transpose()?.map(|padded| padded.mask);
+            let routes_by_token = table.is_some();
+            Ok(BlockSaved { routing, padding, routes_by_token, experts, aux_loss: None })
         })
     }
 
     /// Has the backward passes of these layers add the gradient of transformers' auxiliary loss,
     /// with the model's `router_aux_loss_coef` times `factor`. As there, the tokens of all layers are
-    /// pooled, and so are those of all ranks.
+    /// pooled, and so are those of all ranks, but layers that route by token id are left out.
     ///
     /// It gives this rank's part of that loss, and waits for the device.
     pub fn add_aux_loss(
@@ -282,6 +282,12 @@ impl<T: Float> MoeBlock<T> {
         factor: f32,
     ) -> Result<f32> {
         abort_on_error(comm, |comm| {
+            ensure!(!layers.is_empty(), "the auxiliary loss needs at least one layer");
+            let mut layers =
+                Vec::from_iter(layers.iter_mut().filter(|saved| !saved.routes_by_token));
+            if layers.is_empty() {
+                return Ok(0.0);
+            }
             let logits = layers.iter().map(|saved| {
                 (saved.routing.logits.view(), saved.padding.as_ref().map(Matrix::view))
             });

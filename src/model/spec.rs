@@ -211,9 +211,9 @@ impl BlockSpec {
     }
 
     /// Whether training changes a tensor, so that checkpoints and exports need it: it is trained, or
-    /// it is the selection bias of a block with no adapter.
+    /// it is the selection bias, which `update_bias` moves.
     pub fn is_state(&self, tensor: &BlockTensor) -> bool {
-        tensor.is_trained || (tensor.role == Role::SelectionBias && !self.has_adapter())
+        tensor.is_trained || tensor.role == Role::SelectionBias
     }
 
     /// The tensor with this role, if the block has one.

@@ -5,17 +5,19 @@ use std::collections::HashMap;
 use anyhow::ensure;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::VarMap;
-use fused_moe::ErrorKind;
 use fused_moe::candle_0_11::{MoeLayer, Ranks};
-use fused_moe::model::Model;
+use fused_moe::comm::ThreadComm;
+use fused_moe::model::{Model, MoeBlock, RouteOptions};
+use fused_moe::{Context, ErrorKind, Matrix};
 
 use crate::common::{Outcome, data_file, own_file, tests};
 use crate::granite::model::Decoder;
 use crate::tensors::{CPU, backward, expect_error, expect_near, gradient, values, variable};
 
 tests! {
-    every_candle_device: every_family_agrees, replays_recorded_ids;
-    no_device: a_whole_qwen3_gives_the_logits_of_transformers, the_aux_loss_is_that_of_transformers;
+    every_candle_device: every_family_agrees, replays_recorded_ids, replayed_padding_is_padding;
+    no_device: a_whole_qwen3_gives_the_logits_of_transformers, the_aux_loss_is_that_of_transformers,
+        the_aux_loss_leaves_out_layers_that_route_by_token;
 }
 
 fn golden(name: &str) -> Outcome<(Model, HashMap<String, Tensor>)> {
@@ -73,6 +75,76 @@ fn replays_recorded_ids(device: &Device) -> Outcome {
     expect_near("the router's gradient", &found?, &wanted?, 1e-5)?;
     expect_error(replay(&Tensor::full(6i64, (21, 2), CPU)?), ErrorKind::Index, &["6"])?;
     expect_error(replay(&dweights), ErrorKind::Argument, &["`replay` is f32"])
+}
+
+fn replayed_padding_is_padding(device: &Device) -> Outcome {
+    let (model, expected) = golden("qwen2_moe")?;
+    let layer = MoeLayer::from_pretrained(&model, 0, &VarMap::new(), DType::F32, device)?;
+    let real = &expected["input"];
+    let x = Tensor::cat(&[real, &Tensor::full(f32::NAN, (1, 16), CPU)?], 0)?.to_device(device)?;
+    let routing = layer.route(&real.to_device(device)?, None)?;
+    let ids = routing.ids.to_device(CPU)?.to_dtype(DType::I64)?;
+    let ids = Tensor::cat(&[ids, Tensor::full(-1i64, (1, 2), CPU)?], 0)?.to_device(device)?;
+    let replayed = layer.route_with(&x, &layer.router_options().replay(&ids))?;
+    let dweights = crate::tensors::noise(1, (22, 2))?;
+    let router = &layer.weights().router;
+    let found = gradient(&backward(&replayed.weights, &dweights)?, router)?;
+    let wanted = gradient(&backward(&routing.weights, &dweights.narrow(0, 0, 21)?)?, router)?;
+    expect_near("the router's gradient", &found, &wanted, 1e-6)?;
+    let [found, wanted] = [replayed, routing].map(|routing| layer.aux_loss(&routing, 1.0));
+    expect_near("the loss", &found?, &wanted?, 1e-6)
+}
+
+/// In the core too.
+fn the_aux_loss_leaves_out_layers_that_route_by_token() -> Outcome {
+    let (plain, expected) = golden("deepseek_v4")?;
+    let folder = tempfile::tempdir()?;
+    let source = plain.checkpoint().path();
+    let mut config: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(source.join("config.json"))?)?;
+    config["mlp_layer_types"] = serde_json::json!(["hash_moe"]);
+    std::fs::write(folder.path().join("config.json"), config.to_string())?;
+    let mut tensors = candle_core::safetensors::load(source.join("model.safetensors"), CPU)?;
+    tensors.remove("model.layers.0.ffn.gate.bias");
+    let vocabulary = config["vocab_size"].as_u64().unwrap() as usize;
+    let table = Tensor::new(&[[1i64, 4]], CPU)?.repeat((vocabulary, 1))?;
+    tensors.insert("model.layers.0.ffn.gate.tid2eid".into(), table);
+    candle_core::safetensors::save(&tensors, folder.path().join("model.safetensors"))?;
+    let models = [Model::open(&folder)?, plain];
+
+    let x = &expected["input"];
+    let tokens = Tensor::zeros(21, DType::U32, CPU)?;
+    let ctx = &Context::cpu();
+    let comm = &mut ThreadComm::solo();
+    let input = Matrix::from_slice(ctx, &values(x)?, [21, 16])?;
+    let token_ids = Matrix::<i32>::zeros(ctx, [21, 1])?;
+    let mut routings = Vec::new();
+    let mut saved = Vec::new();
+    for model in &models {
+        let layer = MoeLayer::from_pretrained(model, 0, &VarMap::new(), DType::F32, CPU)?;
+        routings.push(layer.route_with(x, &layer.router_options().token_ids(&tokens))?);
+        let options = RouteOptions::default().token_ids(&token_ids);
+        let mut block = MoeBlock::<f32>::load(ctx, comm, model, 0)?;
+        saved.push(block.forward(
+            ctx,
+            comm,
+            &input,
+            &mut Matrix::zeros(ctx, [21, 16])?,
+            options,
+        )?);
+    }
+    // Logits of its own would change the pooled loss.
+    routings[0].logits = routings[0].logits.neg()?;
+    ctx.zero(&mut saved[0].routing.logits)?;
+    let layer = MoeLayer::from_pretrained(&models[1], 0, &VarMap::new(), DType::F32, CPU)?;
+    let block = MoeBlock::<f32>::load(ctx, comm, &models[1], 0)?;
+    let wanted = layer.router_aux_loss(&routings[1..])?.to_scalar::<f32>()?;
+    ensure!(wanted > 0.0);
+    for (layers, wanted) in [(0..2, wanted), (0..1, 0.0)] {
+        ensure!(layer.router_aux_loss(&routings[layers.clone()])?.to_scalar::<f32>()? == wanted);
+        ensure!(block.add_aux_loss(ctx, comm, &mut saved[layers], 1.0)? == wanted);
+    }
+    Ok(())
 }
 
 fn tiny_qwen3() -> Outcome<(Model, HashMap<String, Tensor>)> {

@@ -55,6 +55,7 @@ VARIANTS = [
     ("mixtral", {"hidden_act": "relu2"}),
     ("nemotron_h", {**GROUPS, "moe_latent_size": 10}),
     ("nemotron_h", {"mlp_hidden_act": "silu", "norm_topk_prob": False}),
+    ("olmoe", {"hidden_act": "quick_gelu"}),
     ("olmoe", {"norm_topk_prob": True}),
     ("qwen2_moe", {"norm_topk_prob": True, "shared_expert_intermediate_size": 14}),
     ("qwen3_5_moe", {}),

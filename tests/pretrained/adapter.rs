@@ -16,7 +16,8 @@ tests! {
     every_device: adapters_come_back_as_stored;
     cpu: a_merge_adds_what_peft_does, older_releases_exchange_the_factors, patterns_and_lone_targets,
         a_new_adapter_starts_as_peft_draws_it, tensors_outside_blocks_are_kept_or_merged,
-        an_adapter_cannot_hold_a_moved_bias, fields_and_tensors_are_refused_by_name;
+        an_adapter_cannot_hold_a_moved_bias, trained_weights_are_not_dropped,
+        one_oblong_matrix_tells_the_convention, fields_and_tensors_are_refused_by_name;
 }
 
 const EXPERTS: &str = "base_model.model.model.layers.0.mlp.experts.";
@@ -219,6 +220,8 @@ fn an_adapter_cannot_hold_a_moved_bias(ctx: &Context) -> Outcome {
     let model = model.with_new_adapter(LoraConfig::new(2))?;
     let step =
         |tensor: &BlockTensor, value| if tensor.role == Role::SelectionBias { 1.0 } else { value };
+    let spec = model.spec(0)?;
+    ensure!(spec.is_state(spec.tensor(Role::SelectionBias).context("no bias")?));
     let out = tempfile::tempdir()?;
     let options = ExportOptions::default().force();
     expect_refusal(
@@ -234,6 +237,29 @@ fn an_adapter_cannot_hold_a_moved_bias(ctx: &Context) -> Outcome {
     expect_refusal(write(&[7.0; 16]), "norm.weight\" has changed")?;
     export(ctx, 2, &model, step, out.path(), &options.merge_adapter())?;
     ensure!(whole(&Model::open(&out)?, 0, Role::SelectionBias)? == [1.0; 6]);
+    Ok(())
+}
+
+/// The blocks have trained in full, but a `Model` that freezes their experts is to export them.
+fn trained_weights_are_not_dropped(ctx: &Context) -> Outcome {
+    let base = Model::open(golden("qwen3_moe", "model")?)?;
+    let comm = &mut ThreadComm::solo();
+    let local = Local::of(ctx, comm, &base, doubled)?;
+    let out = tempfile::tempdir()?;
+    for frozen in [base.with_fp8_experts(), base.with_new_adapter(LoraConfig::new(1))?] {
+        let result = frozen.export(ctx, comm, &local.state()?, &out, &ExportOptions::default());
+        expect_refusal(result, "keeps frozen")?;
+    }
+    Ok(())
+}
+
+/// As in gpt-oss, whose `down_proj` is square, with an adapter from before PEFT stored its version.
+fn one_oblong_matrix_tells_the_convention(_: &Context) -> Outcome {
+    let (_files, base) = Folder::resized("lora_stacked", 16, 16)?.open()?;
+    let new = exported(&base.with_new_adapter(LoraConfig::new(2))?, ExportOptions::default())?;
+    let [stated, unstated] = [new.write()?, new.with(json!({"peft_version": null})).write()?];
+    let factor = |files| whole(&base.with_adapter(files)?, 0, Role::DownLoraA);
+    ensure!(factor(&stated)? == factor(&unstated)?);
     Ok(())
 }
 
@@ -270,6 +296,10 @@ fn fields_and_tensors_are_refused_by_name(_: &Context) -> Outcome {
         expect_refusal(spec(&changed), &key)?;
     }
     let (_files, square) = Folder::resized("lora_stacked", 32, 16)?.open()?;
-    let files = adapter.with(json!({"peft_version": null})).write()?;
+    let mut lone =
+        adapter.with(json!({"peft_version": null, "target_parameters": ["gate_up_proj"]}));
+    lone.tensors.retain(|key, _| key.contains("base_layer"));
+    lone.rename("base_layer.", "");
+    let files = lone.write()?;
     expect_refusal(square.with_adapter(&files)?.spec(0), "`peft_version`")
 }

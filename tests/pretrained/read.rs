@@ -204,6 +204,12 @@ fn absent_shards_leave_the_other_layers(_: &Context) -> Outcome {
     ensure!(model.moe_layers() == [0, 2]);
     let published = Model::open(golden("qwen3_moe", "model")?)?;
     ensure!(whole(&model, 2, Role::GateUp)? == whole(&published, 0, Role::GateUp)?);
+    let adapted = model.with_new_adapter(fused_moe::model::LoraConfig::new(1))?;
+    let out = tempfile::tempdir()?;
+    let solo = &mut fused_moe::comm::ThreadComm::solo();
+    adapted.export(&Context::cpu(), solo, &Default::default(), &out, &Default::default())?;
+    let keys = Vec::from_iter(Folder::read(out.path())?.tensors.into_keys());
+    ensure!(keys.len() == 4 && keys.iter().all(|key| key.contains("layers.2.")), "{keys:?}");
     expect_refusal(model.spec(0), "model-00001-of-00003.safetensors")?;
     expect_refusal(model.spec(1), "the layers that have one are [0, 2]")
 }

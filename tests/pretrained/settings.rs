@@ -137,6 +137,7 @@ fn settings_are_refused_by_name(_: &Context) -> Outcome {
         ("deepseek_v2", "num_experts_per_tok", json!(null)),
         ("deepseek_v3", "scoring_func", json!("softmax")),
         ("deepseek_v3", "n_group", json!(4)),
+        ("gpt_oss", "swiglu_limit", json!(0)),
         ("deepseek_v4", "scoring_func", json!("tanh")),
         ("deepseek_v4", "mlp_layer_types", json!(["dense"])),
         ("ernie4_5_moe", "use_bias", json!(true)),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use fused_moe::comm::Communicator;
-use fused_moe::model::{BlockTensor, ExportOptions, Held, Model, Role};
+use fused_moe::model::{BlockTensor, ExportOptions, Model, Role};
 use fused_moe::shard::{Share, StateDict};
 use fused_moe::{Context, Matrix};
 
@@ -42,7 +42,7 @@ fn share(tensor: &BlockTensor, experts: &[usize]) -> Outcome<Share> {
 pub struct Local(pub Vec<(String, Share, Matrix<f32>)>);
 
 impl Local {
-    /// The dense tensors of all blocks after `step`. Rank r has every so many experts from r on.
+    /// The state of all blocks after `step`. Rank r has every so many experts from r on.
     pub fn of(
         ctx: &Context,
         comm: &dyn Communicator,
@@ -53,7 +53,7 @@ impl Local {
         for layer in model.moe_layers() {
             let spec = model.spec(layer)?;
             let experts = Vec::from_iter((comm.rank()..spec.experts).step_by(comm.ranks()));
-            for tensor in spec.tensors.iter().filter(|tensor| tensor.held != Held::Packed) {
+            for tensor in spec.tensors.iter().filter(|tensor| spec.is_state(tensor)) {
                 let mut values = read(ctx, model, layer, tensor, &experts)?;
                 values.iter_mut().for_each(|value| *value = step(tensor, *value));
                 let matrix = Matrix::from_slice(ctx, &values, [1, values.len()])?;

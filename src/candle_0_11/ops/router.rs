@@ -102,6 +102,7 @@ pub struct Routing {
     /// `[.., K]` of f32: their weights.
     pub weights: Tensor,
     pub(in crate::candle_0_11) padding: Option<Tensor>,
+    pub(in crate::candle_0_11) routes_by_token: bool,
 }
 
 /// Picks each token's `topk` experts from `logits` `[.., E]` of f32, as [`ops::router`] does.
@@ -123,10 +124,16 @@ pub fn router(logits: &Tensor, topk: usize, options: &RouterOptions) -> Result<R
         Ok(router.forward(&ctx, borrow(&logits)?.view()?, ids.view()?, weights.view()?)?)
     })?;
 
+    let mut options = options.clone();
+    if options.recorded.is_some() {
+        let mut mask = Output::per_row(&logits, DType::U8, 1)?;
+        DynRouter::find_padding(&ctx, ids.view()?.view(), mask.view()?)?;
+        options.padding = Some(mask.tensor()?.reshape(leading(&logits))?);
+    }
     let ids = ids.tensor()?;
     let padding = options.padding.clone();
+    let routes_by_token = options.table.is_some();
     let [input, chosen] = [logits.clone(), ids.clone()];
-    let options = options.clone();
     let weights = record("router", weights, std::slice::from_ref(&logits), move |dweights| {
         let ctx = context(input.device())?;
         let mut dlogits = Output::like(&input)?;
@@ -136,5 +143,5 @@ pub fn router(logits: &Tensor, topk: usize, options: &RouterOptions) -> Result<R
         })?;
         Ok(vec![Some(dlogits.tensor()?)])
     })?;
-    Ok(Routing { logits, ids, weights, padding })
+    Ok(Routing { logits, ids, weights, padding, routes_by_token })
 }

@@ -150,8 +150,7 @@ impl<T: Float> Block<T> {
                 gate_logits: None,
             };
             if self.shared.is_some() || saved.latent_sum.is_some() {
-                let real = saved.real_tokens.insert(Matrix::scratch(ctx, [x.rows(), 1])?);
-                ops::map_experts(ctx, ids.slice_cols(..1)?, &*self.to_shared, real)?;
+                saved.real_tokens = Some(ops::find_padding(ctx, ids)?.single_expert);
             }
             self.add_shared(ctx, comm, weights, x, out, &mut saved)?;
             Ok(saved)

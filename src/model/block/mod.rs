@@ -40,8 +40,6 @@ pub(crate) struct Block<T> {
     pub rank: usize,
     routed: MoeLayer<T>,
     shared: Option<MoeLayer<T>>,
-    /// `[E, 1]` of zeros, which takes every expert to the shared one.
-    to_shared: Arc<Matrix<i32>>,
 }
 
 impl<T: Float> Block<T> {
@@ -60,7 +58,6 @@ impl<T: Float> Block<T> {
             });
             Ok(Self {
                 shared: shared.transpose()?,
-                to_shared: Arc::new(Matrix::zeros(ctx, [spec.experts, 1])?),
                 spec: Arc::new(spec),
                 config,
                 rank: comm.rank(),

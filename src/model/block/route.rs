@@ -11,7 +11,7 @@ use crate::{Context, DType, Dyn, Error, ErrorKind, Float, Matrix, Result, View, 
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct RouteOptions<'a> {
-    pub(in crate::model) padding: Option<View<'a, u8>>,
+    padding: Option<View<'a, u8>>,
     recorded: Option<View<'a, Dyn>>,
     token_ids: Option<View<'a, Dyn>>,
 }
@@ -24,7 +24,8 @@ impl<'a> RouteOptions<'a> {
     }
 
     /// Routing replay: the tokens go to the experts `ids` `[T, K]`, as recorded in a rollout. The
-    /// router gives their weights, and gets its gradient. A token whose first id is −1 is padding.
+    /// router gives their weights, and gets its gradient. An id of −1 is an empty slot, and a token
+    /// with no other is [padding](Self::padding).
     pub fn replay<I: IndexElement>(self, ids: impl Into<View<'a, I>>) -> Self {
         Self { recorded: Some(ids.into().erase()), ..self }
     }
@@ -32,6 +33,11 @@ impl<'a> RouteOptions<'a> {
     /// `[T, 1]`: what a layer that [routes by token id](Role::TokenExperts) needs. Others ignore it.
     pub fn token_ids<I: IndexElement>(self, ids: impl Into<View<'a, I>>) -> Self {
         Self { token_ids: Some(ids.into().erase()), ..self }
+    }
+
+    /// Whether some tokens may go to no expert.
+    pub(in crate::model) fn may_pad(self) -> bool {
+        self.padding.is_some() || self.recorded.is_some()
     }
 
     /// Writes each token's `ids` and `weights` `[T, K]`. `table` is the layer's

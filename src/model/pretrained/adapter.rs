@@ -105,7 +105,9 @@ impl Adapter {
     pub fn new(model: &Model, lora: &LoraConfig) -> Result<Self> {
         let base = &model.base;
         let family = base.config.family;
-        let layers = lora.layers.as_ref().unwrap_or(&base.layers);
+        let mut present = base.layers.clone();
+        present.retain(|&layer| model.has_files_of(layer));
+        let layers = lora.layers.as_ref().unwrap_or(&present);
         ensure!(
             !layers.is_empty() && layers.iter().all(|layer| base.layers.contains(layer)),
             "the adapter's layers are {layers:?}, expected some of {:?}",
@@ -148,16 +150,21 @@ impl Adapter {
         parameters.into_iter().enumerate().map(target).filter(applies).collect()
     }
 
+    pub fn has_layer(&self, model: &Model, layer: usize) -> bool {
+        !self.targets(model.base.config.family, layer).is_empty()
+    }
+
     /// Adds the factors that it has for a block, and their scales.
     pub fn add_factors(&self, model: &Model, block: &mut Block) -> Result<()> {
         let family = model.base.config.family;
-        for target in self.targets(family, block.layer) {
+        let targets = self.targets(family, block.layer);
+        for target in &targets {
             let [adapted, roles @ ..] = ADAPTED[target.matrix];
             let stack = block.get(adapted)?.tensor.clone();
             let (rank, scale) = self.config.rank_and_scale(&target.parameter)?;
             block.spec.lora_scales[target.matrix] = scale;
             let mappings = |is_exchanged| target.mappings(family, &stack.shape, rank, is_exchanged);
-            let own = mappings(self.is_exchanged(family, &target, &stack.shape)?);
+            let own = mappings(self.is_exchanged(family, &targets, block)?);
             let exported = mappings(is_exchanged(family, Convention::UnlessTransposed));
             let module = stack.key.strip_suffix(".weight").unwrap_or(&stack.key);
             for (at, (own, exported)) in own.into_iter().zip(exported).enumerate() {
@@ -181,19 +188,22 @@ impl Adapter {
         Ok(())
     }
 
-    /// Without a release to go by, only shapes can tell.
-    fn is_exchanged(&self, family: &Family, target: &Target, stack: &[usize]) -> Result<bool> {
-        match (self.config.convention(), self.checkpoint()) {
-            (Some(convention), _) => Ok(is_exchanged(family, convention)),
-            (None, Some(checkpoint)) if stack[1] != stack[2] => {
-                Ok(checkpoint.tensor(&target.keys[0])?.shape().last() == Some(&stack[1]))
-            }
-            _ => Err(self.config.refusal(format_args!(
-                "`peft_version` names no release, and releases differ in which side of the square \
-                 {:?} they take for its inputs",
-                target.parameter
-            ))),
+    /// Without a release to go by, only the shapes of a matrix that is not square can tell.
+    fn is_exchanged(&self, family: &Family, targets: &[Target], block: &Block) -> Result<bool> {
+        if let Some(convention) = self.config.convention() {
+            return Ok(is_exchanged(family, convention));
         }
+        for target in targets {
+            let stack = &block.get(ADAPTED[target.matrix][0])?.tensor.shape;
+            if let Some(checkpoint) = self.checkpoint().filter(|_| stack[1] != stack[2]) {
+                return Ok(checkpoint.tensor(&target.keys[0])?.shape().last() == Some(&stack[1]));
+            }
+        }
+        Err(self.config.refusal(format_args!(
+            "`peft_version` names no release, and releases differ in which side of the square {:?} \
+             they take for its inputs",
+            targets[0].parameter
+        )))
     }
 }
 

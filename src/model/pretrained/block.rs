@@ -101,6 +101,11 @@ impl Model {
         Ok(block)
     }
 
+    /// Whether the folder has every shard with a tensor of this layer's block.
+    pub(super) fn has_files_of(&self, layer: usize) -> bool {
+        self.base.files.expect_present(|key| self.is_in_block(key, layer)).is_ok()
+    }
+
     fn is_in_block(&self, key: &str, layer: usize) -> bool {
         let family = self.base.config.family;
         in_layer(key, self.base.root).is_some_and(|(own, rest)| own == layer && family.owns(rest))

@@ -34,6 +34,7 @@ pub struct ExportOptions {
     merges: bool,
     as_trained: bool,
     force: bool,
+    allows_unloadable: bool,
 }
 
 impl ExportOptions {
@@ -56,8 +57,14 @@ impl ExportOptions {
         Self { force: true, ..self }
     }
 
+    /// As [`ConvertOptions::allow_unloadable`].
+    pub fn allow_unloadable(self) -> Self {
+        Self { allows_unloadable: true, ..self }
+    }
+
     fn conversion(&self) -> ConvertOptions {
         let options = ConvertOptions::default().to(Format::HuggingFace);
+        let options = if self.allows_unloadable { options.allow_unloadable() } else { options };
         if self.force { options.force() } else { options }
     }
 }
@@ -75,8 +82,8 @@ impl Model {
     ///
     /// `state` has the tensors of any of the model's blocks under [their keys](super::BlockTensor::key),
     /// and any others of the model or the adapter under their stored ones. Optimizer state is left
-    /// out, and any other key is an error. What it lacks comes from the files, and so do frozen
-    /// weights under an adapter, and quantised ones that did not train.
+    /// out. Any other key is an error, and so is a weight that this model holds quantised or under an
+    /// adapter. What the state lacks comes from the files.
     ///
     /// A model keeps its keys, layouts and types. A checkpoint of another format gets the published
     /// ones. If a quantised weight has trained, the whole model becomes bf16. An adapter is written in
@@ -130,7 +137,11 @@ impl Model {
         if adapter.is_none() || options.merges {
             self.base.files.expect_present(|_| true)?;
         }
-        let blocks = self.base.layers.iter().map(|&layer| self.block(layer));
+        // An adapter needs no layer that it leaves alone.
+        let is_adapted = |layer| adapter.is_some_and(|adapter| adapter.has_layer(self, layer));
+        let layers = self.base.layers.iter().copied();
+        let layers = layers.filter(|&layer| self.has_files_of(layer) || is_adapted(layer));
+        let blocks = layers.map(|layer| self.block(layer));
         let merged = adapter.filter(|_| options.merges);
         let linear_layers =
             merged.map_or(Ok(Vec::new()), |adapter| linear_layers(self, adapter))?;
@@ -269,8 +280,8 @@ impl Exporter<'_> {
             } else {
                 ensure!(
                     is_changed || !located.is_quantized() || self.model.adapter.is_some(),
-                    "{:?} is quantised and not in its published form: convert the model back, by \
-                     its rules and `--reverse`",
+                    "{:?} is quantised and not in its published form: first `convert` the model to \
+                     that, by its family's rules and `--reverse`",
                     mapping.keys[0]
                 );
                 let dtype = self.new_type(&tensor.key, &stored[0]);

@@ -12,7 +12,7 @@ type Constructor = fn() -> Activation;
 type Shapes = Vec<(Role, Vec<usize>)>;
 
 /// The names that transformers has for each activation.
-const ACTIVATIONS: [(&str, Constructor); 8] = [
+const ACTIVATIONS: [(&str, Constructor); 9] = [
     ("silu", Activation::silu),
     ("swish", Activation::silu),
     ("gelu_pytorch_tanh", Activation::gelu_tanh),
@@ -20,6 +20,7 @@ const ACTIVATIONS: [(&str, Constructor); 8] = [
     ("gelu_new", Activation::gelu_tanh),
     ("gelu_fast", Activation::gelu_tanh),
     ("gelu_accurate", Activation::gelu_tanh),
+    ("quick_gelu", || Activation::silu().alpha(1.702)),
     ("relu2", Activation::relu2),
 ];
 
@@ -135,7 +136,14 @@ impl Settings<'_> {
             activation = activation.alpha(config.get(alpha, layer)?);
         }
         if let Some(limit) = family.clamp {
-            activation = activation.clamp(config.get(limit, layer)?);
+            let value = config.get(limit, layer)?;
+            if value == 0.0 {
+                let key = limit.keys[0];
+                return Err(
+                    config.refusal(format_args!("`{key}` is 0, expected a positive number"))
+                );
+            }
+            activation = activation.clamp(value);
         }
         if let Some(offset) = family.up_offset {
             activation = activation.up_offset(offset);

@@ -21,7 +21,7 @@ use crate::{Context, Result};
 struct Known {
     shape: Vec<usize>,
     /// Whether it may differ from what the files have.
-    is_taken: bool,
+    may_change: bool,
 }
 
 impl Model {
@@ -76,7 +76,12 @@ impl Model {
                     entry.key
                 )));
             }
-            for key in names.into_iter().filter(|key| known[*key].is_taken) {
+            for key in names {
+                ensure!(
+                    known[key].may_change,
+                    "the state has {key:?}, which this `Model` keeps frozen and would write as it is \
+                     stored: export by the `Model` that the blocks were loaded from"
+                );
                 let shape = entry.share.global_shape();
                 let wanted = &known[key].shape;
                 if shape != wanted {
@@ -106,7 +111,7 @@ impl Model {
             let source = adapter.filter(|_| outside.contains(key)).unwrap_or(self.checkpoint());
             let is_weight = files::weight_key(source, key) == key;
             if let Some(stored) = files::find(source, key).filter(|_| is_weight) {
-                known.insert(key.clone(), Known { shape: stored.shape.to_vec(), is_taken: true });
+                known.insert(key.clone(), Known { shape: stored.shape.to_vec(), may_change: true });
             }
         }
         let parameters = Vec::from_iter(known.keys().cloned());
@@ -132,8 +137,8 @@ impl Model {
                 || tensor.held == Held::Packed
                 || located.is_quantized()
                 || self.adapter.is_some() && tensor.role != Role::SelectionBias;
-            let is_taken = tensor.is_trained || !is_as_stored;
-            known.insert(tensor.key.clone(), Known { shape: tensor.shape.clone(), is_taken });
+            let may_change = tensor.is_trained || !is_as_stored;
+            known.insert(tensor.key.clone(), Known { shape: tensor.shape.clone(), may_change });
         }
         Ok(known)
     }

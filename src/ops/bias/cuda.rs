@@ -28,8 +28,7 @@ pub(super) fn bias_grad(
     let [groups, cols] = dbias.shape();
     let chunks = rows.most_items(abi::kBiasChunkRows);
     let warps = chunks * cols.div_ceil(abi::kBiasTileCols as usize);
-    let blocks = warps.div_ceil(abi::kBiasGradWarps as usize);
-    let chunk_grid = Grid::blocks(blocks, abi::kBiasGradWarps * abi::kWarpSize)?;
+    let chunk_grid = Grid::blocks(warps, abi::kWarpSize)?;
     let finish_grid =
         Grid::blocks(groups * cols.div_ceil(abi::kWarpSize as usize), abi::kRowThreads)?;
     let partials = Matrix::<f32>::scratch(rows.op.context(), [chunks, cols])?;

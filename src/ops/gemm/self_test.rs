@@ -43,9 +43,12 @@ pub(crate) fn self_test_gemms(cuda: &Cuda, backend: GemmBackend, dtype: DType) -
         let largest = wanted.values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
         let is_near = |(a, b): (&f32, &f32)| (a - b).abs() <= wanted.tolerance * largest;
         if !found.values.iter().zip(&wanted.values).all(is_near) {
+            let remedy = match dtype {
+                PACKED_CODES => "load the model `dequantized`",
+                _ => "set FUSED_MOE_GEMM=cublas or choose `GemmBackend::Cublas`",
+            };
             let message = format!(
-                "{} came out wrong on this GPU; please report it, and meanwhile set \
-                 FUSED_MOE_GEMM=cublas or choose `GemmBackend::Cublas`",
+                "{} came out wrong on this GPU; please report it, and meanwhile {remedy}",
                 wanted.name
             );
             return Err(Error::new(ErrorKind::Device, message).about(subject));

@@ -21,3 +21,11 @@ pub struct TokenRanksParams {
     pub ranks: i32,
     pub bad_rank: FaultArg,
 }
+#[repr(C)]
+pub struct FindPaddingParams {
+    pub ids: MatrixArg,
+    pub mask: MatrixArg,
+    pub single_expert: MatrixArg,
+    pub tokens: i64,
+    pub topk: i32,
+}

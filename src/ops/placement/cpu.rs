@@ -1,3 +1,4 @@
+use super::PaddedTokens;
 use crate::device::{Fault, Site, cpu};
 use crate::ops::slots::Ids;
 use crate::{Result, View, ViewMut};
@@ -37,4 +38,15 @@ pub(super) fn map_experts(ids: Ids<'_>, table: View<'_, i32>, out: ViewMut<'_, i
         }
     }
     error.map_or(Ok(()), Err)
+}
+
+pub(super) fn find_padding(ids: View<'_, i32>, out: &mut PaddedTokens) -> Result<()> {
+    let masks = cpu::rows_mut::<u8, _>(out.mask.view_mut());
+    let singles = cpu::rows_mut::<i32, _>(out.single_expert.view_mut());
+    for (token, (mask, single)) in masks.zip(singles).enumerate() {
+        let is_padding = ids.row::<i32>(token).iter().all(|&id| id < 0);
+        mask[0] = is_padding.into();
+        single[0] = -i32::from(is_padding);
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-use super::abi;
+use super::{PaddedTokens, abi};
 use crate::device::Site;
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::ops::balance::clear_counts;
@@ -52,4 +52,17 @@ pub(super) fn map_experts(
     };
     // SAFETY: `out` has the shape of `ids`, and the kernel checks each id against the table's rows.
     unsafe { cuda.launch(Kernel::new("placement", "map_experts"), tiles(ids)?, &params) }
+}
+
+pub(super) fn find_padding(cuda: &Cuda, ids: View<'_, i32>, out: &mut PaddedTokens) -> Result<()> {
+    let params = abi::FindPaddingParams {
+        ids: ids.region.into(),
+        mask: out.mask.view_mut().region.into(),
+        single_expert: out.single_expert.view_mut().region.into(),
+        tokens: ids.rows() as i64,
+        topk: ids.cols() as i32,
+    };
+    let grid = Grid::threads(ids.rows())?;
+    // SAFETY: all three are this stream's, and have a row for each token.
+    unsafe { cuda.launch(Kernel::new("placement", "find_padding"), grid, &params) }
 }

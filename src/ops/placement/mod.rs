@@ -8,7 +8,7 @@ use super::slots::{Ids, expect_countable, expect_experts};
 use super::{IndexElement, MAX_EXPERTS};
 use crate::device::Backend;
 use crate::error::ensure;
-use crate::{Context, Result, View, ViewMut};
+use crate::{Context, Matrix, Result, View, ViewMut};
 
 /// Tells which of W ranks each token of `ids` `[T, K]` must travel to.
 ///
@@ -94,4 +94,31 @@ pub fn map_experts<'a, 'b, 'c, I: IndexElement>(
             Backend::Cuda(cuda) => cuda::map_experts(cuda, ids, table, out),
         },
     )
+}
+
+/// Which tokens have only empty slots, in two forms `[T, 1]`.
+pub(crate) struct PaddedTokens {
+    /// 1 for them, and 0 for the others.
+    pub mask: Matrix<u8>,
+    /// The ids of a layer with one expert: −1 for them, and 0 for the others.
+    pub single_expert: Matrix<i32>,
+}
+
+/// Finds the tokens of `ids` `[T, K]` that go to no expert.
+pub(crate) fn find_padding(ctx: &Context, ids: View<'_, i32>) -> Result<PaddedTokens> {
+    let op = ctx.op("find_padding")?;
+    op.expect_here("ids", ids)?;
+    let shape = [ids.rows(), 1];
+    let mut out = PaddedTokens {
+        mask: Matrix::scratch(ctx, shape)?,
+        single_expert: Matrix::scratch(ctx, shape)?,
+    };
+    op.run(
+        || Ok(ids.region.bytes() + 5 * ids.rows()),
+        |backend| match backend {
+            Backend::Cpu => cpu::find_padding(ids, &mut out),
+            Backend::Cuda(cuda) => cuda::find_padding(cuda, ids, &mut out),
+        },
+    )?;
+    Ok(out)
 }

@@ -21,7 +21,7 @@ use crate::common::{Outcome, Tensors, data_file, expect_error, own_file, tests};
 tests! {
     every_device: padding_reaches_no_gradient, the_aux_loss_is_that_of_transformers,
         training_resumes_on_other_ranks, fp8_experts_follow_a_step, a_small_adapter_is_not_rounded_away,
-        recomputing_gives_the_same_bits;
+        recomputing_gives_the_same_bits, an_empty_slot_may_come_first;
     cpu: a_configuration_must_fit;
 }
 
@@ -74,11 +74,29 @@ fn padding_reaches_no_gradient(ctx: &Context) -> Outcome {
         let mut expected =
             both_passes(ctx, load(ctx, &model)?, [&x, &dout], RouteOptions::default())?;
         expected[..2].iter_mut().for_each(|rows| rows.resize(12 * HIDDEN, 0.0));
-        let options = RouteOptions::default().padding(&mask);
-        let found = both_passes(ctx, load(ctx, &model)?, [&padded[0], &padded[1]], options)?;
-        for (at, (found, expected)) in found.iter().zip(&expected).enumerate() {
-            ensure!(relative_error(found, expected) < 1e-6, "{name}: result {at} is {found:?}");
+        let masked = RouteOptions::default().padding(&mask);
+        let [input, mut out] = [upload(ctx, &padded[0])?, upload(ctx, &padded[0])?];
+        let saved =
+            load(ctx, &model)?.forward(ctx, &mut ThreadComm::solo(), &input, &mut out, masked)?;
+        for options in [masked, RouteOptions::default().replay(&saved.routing.ids)] {
+            let found = both_passes(ctx, load(ctx, &model)?, [&padded[0], &padded[1]], options)?;
+            for (at, (found, expected)) in found.iter().zip(&expected).enumerate() {
+                ensure!(relative_error(found, expected) < 1e-6, "{name}: result {at} is {found:?}");
+            }
         }
+    }
+    Ok(())
+}
+
+fn an_empty_slot_may_come_first(ctx: &Context) -> Outcome {
+    let [x, dout] = [noise(1, 9), noise(2, 9)];
+    for name in ["qwen2_moe", "nemotron_h"] {
+        let replayed = |slots: [i32; 2]| {
+            let ids = Matrix::from_slice(ctx, &slots.repeat(9), [9, 2])?;
+            let options = RouteOptions::default().replay(&ids);
+            both_passes(ctx, load(ctx, &family(name)?)?, [&x, &dout], options)
+        };
+        ensure!(replayed([-1, 4])? == replayed([4, -1])?, "{name}");
     }
     Ok(())
 }

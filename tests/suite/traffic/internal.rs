@@ -19,8 +19,14 @@ tests! {
 pub const BULK: [(&str, Forms); 2] =
     [("ema", |job| in_a_step(job, "ema")), ("sum_partials", |job| in_a_step(job, "sum_partials"))];
 
-pub const SMALL: [&str; 5] =
-    ["norm_finish", "split", "store_pointers", "sum_gemm_partials", "transpose_scales"];
+pub const SMALL: [&str; 6] = [
+    "find_padding",
+    "norm_finish",
+    "split",
+    "store_pointers",
+    "sum_gemm_partials",
+    "transpose_scales",
+];
 
 /// Arithmetic bounds the GEMMs, whose counts are in `gemm::counts`. The rest are below.
 pub fn is_held_elsewhere(stem: &str) -> bool {
