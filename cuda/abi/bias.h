@@ -7,8 +7,9 @@ enum BiasGeometry {
   // A warp loads this many columns of this many rows at once.
   kBiasTileCols = 512,
   kBiasTileRows = 8,
-  // The rows of a group that share a partial sum.
-  kBiasChunkRows = 128,
+  // The rows of a group that share a partial sum. With more, 2,048 rows of 4,096 columns would not
+  // reach every multiprocessor. With fewer, the partial sums would add over 6% of traffic.
+  kBiasChunkRows = 112,
 };
 
 // The rows of `dout`, in groups.

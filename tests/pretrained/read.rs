@@ -140,7 +140,9 @@ fn a_saved_state_is_a_model_and_is_dealt_out(ctx: &Context) -> Outcome {
         let options = SaveOptions::default().attach("config.json", config);
         let [saved, dealt] = [tempfile::tempdir()?, tempfile::tempdir()?];
         on_ranks(ctx, 3, |ctx, comm| {
-            let local = Local::of(ctx, comm, &model, |_, value| value)?;
+            let mut local = Local::of(ctx, comm, &published, |_, value| value)?;
+            let factors = Local::of(ctx, comm, &model, |_, value| value)?.0;
+            local.0.extend(factors.into_iter().filter(|(key, ..)| key.contains(".lora_")));
             Ok(save(ctx, comm, &local.state()?, &saved, &options)?)
         })?;
         let layout = ConvertOptions::default().layout(Layout::expert_parallel(2)?);

@@ -32,14 +32,14 @@ fn groups_of_many_chunks(ctx: &Context) -> Outcome {
 fn the_sum_has_the_documented_order_anywhere(ctx: &Context) -> Outcome {
     let rng = &mut Rng::with_seed(1);
     let mut draw = |len| Vec::from_iter((0..len).map(|_| signed(rng) * 2f32.powi(rng.i32(-8..8))));
-    let count = 10 * 128 + 77;
+    let count = 10 * 112 + 77;
     for cols in [4, 3] {
         let values = draw(count * cols);
         let weights = draw(count);
         let column_sum = |col: usize| {
             let mut running = [0.0f32; 8];
-            for (i, first) in (0..count).step_by(128).enumerate() {
-                let chunk = first..count.min(first + 128);
+            for (i, first) in (0..count).step_by(112).enumerate() {
+                let chunk = first..count.min(first + 112);
                 running[i % 8] += chunk.map(|r| values[r * cols + col] * weights[r]).sum::<f32>();
             }
             running.iter().sum::<f32>()

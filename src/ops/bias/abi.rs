@@ -5,7 +5,7 @@ use crate::ops::gemm::abi::*;
 
 pub const kBiasTileCols: BiasGeometry = 512;
 pub const kBiasTileRows: BiasGeometry = 8;
-pub const kBiasChunkRows: BiasGeometry = 128;
+pub const kBiasChunkRows: BiasGeometry = 112;
 pub type BiasGeometry = ::std::os::raw::c_uint;
 #[repr(C)]
 pub struct BiasRows {

@@ -89,8 +89,8 @@ impl<'a> Rows<'a> {
 /// and the `dbias` of an empty group is left alone.
 ///
 /// The products and sums are f32, in an order that depends only on a row's place in its group: each
-/// chunk of 128 rows in order, chunk i into running sum i % 8, and those in order. On CUDA the
-/// chunks' sums take (rows / 128 + E) · N floats of scratch memory.
+/// chunk of 112 rows in order, chunk i into running sum i % 8, and those in order. On CUDA the
+/// chunks' sums take (rows / 112 + E) · N floats of scratch memory.
 ///
 /// ```
 /// # use fused_moe::{Context, Matrix, View, ops::{self, BiasOptions, Groups}};

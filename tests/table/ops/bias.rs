@@ -55,7 +55,7 @@ fn forms(job: &mut Job<'_>, name: &str, check: Check, traffic: f64) -> Outcome {
     if !job.is_full_size && !job.is_first() && job.model.hidden > 2560 {
         return Ok(());
     }
-    let ids = Array::from_fn(I32, [128, 1], |_, _| 0);
+    let ids = Array::from_fn(I32, [112, 1], |_, _| 0);
     let one_chunk = Routing { ids, experts: 1, alignment: 1, capacity: None };
     let routing = if job.is_full_size { Routing::clone(&job.routing) } else { one_chunk };
     [F32, BF16].into_iter().try_for_each(|dtype| {
@@ -188,7 +188,7 @@ pub fn bias_grad(stage: &mut Stage<'_>, case: Case, kind: Kind) -> Outcome {
     let before = draw(stage, F32, &vec![true; rows.groups], case.cols);
     let mut dbias = stage.named("dbias").in_place(&before)?;
     stage.least_bytes(rows.least_bytes(if is_weighted { 4 } else { 0 }, 8));
-    stage.warm_scratch([count / 128 + rows.groups, case.cols])?;
+    stage.warm_scratch([count / 112 + rows.groups, case.cols])?;
     stage.call(|ctx| {
         typed!(float T = rows.dout.dtype => {
             ops::bias_grad(ctx, rows.dout.view::<T>(), rows.groups(), dbias.view_mut(), options)
