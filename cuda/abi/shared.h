@@ -3,7 +3,7 @@
 //
 // bindgen makes each header's Rust form: src/device/cuda/abi.rs of this one, and
 // src/ops/FAMILY/abi.rs of the others. After a change, run
-// `FUSED_MOE_BLESS=1 cargo test --test suite bindings`.
+// `FUSED_MOE_BLESS=1 cargo test -p fused-moe-bindings`.
 #pragma once
 
 #include <stdint.h>

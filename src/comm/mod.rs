@@ -45,7 +45,7 @@ fn comm_error(message: impl Into<String>) -> Error {
 ///
 /// All ranks make the same calls in the same order. Buffers are in the context's memory, have no
 /// gaps between rows, and have the same width on every rank. Counts are numbers of rows, one per
-/// rank, and may be zero; a plain string of bytes is a matrix of one column. PeerBuffers lie back to back
+/// rank, and may be zero; a plain string of bytes is a matrix of one column. Parts lie back to back
 /// in the order of the ranks.
 ///
 /// The context may differ from call to call. An implementation that cannot reach its memory, such as

@@ -16,7 +16,7 @@ pub(crate) use raw::version;
 ///
 /// **It has not yet run on hardware,** only against a stand-in that checks NCCL's documented rules.
 ///
-/// With a CUDA context, a call only enqueues sends and receives on the context's stream. Collective
+/// With a CUDA context, a call only enqueues sends and receives on the context's stream. Call
 /// [`wait`](Communicator::wait) before anything else that waits for that stream: only `wait` has a
 /// timeout and notices a lost rank. The ranks' counts are not compared, and NCCL may hang or deliver
 /// wrong bytes if they disagree.

@@ -92,7 +92,7 @@ impl<T> During<T> for Result<T, DriverError> {
                 _ => "",
             };
             let message = format!("{action} failed: {text} ({:?}){advice}", error.0);
- Error::with_source(kind, message, error)
+            Error::with_source(kind, message, error)
         })
     }
 }
