@@ -108,9 +108,9 @@ impl ForeignWrite<'_> {
             if folder.join(name).symlink_metadata().is_ok() {
                 moves.insert(if is_gate { 0 } else { moves.len() }, plan(name, false));
             }
-            let arrival = plan(name, true);
-            write_content(&folder.join(&arrival.spare), content, None)?;
-            if is_gate { last = Some(arrival) } else { moves.push(arrival) }
+            let incoming = plan(name, true);
+            write_content(&folder.join(&incoming.spare), content, None)?;
+            if is_gate { last = Some(incoming) } else { moves.push(incoming) }
         }
 
         let index = self.data.last().map(|file| file.name.clone()).unwrap_or_default();
