@@ -80,10 +80,10 @@ impl Model {
     /// Writes a Hugging Face folder, or with an adapter a PEFT folder. Every rank calls it. Waits for
     /// the device.
     ///
-    /// `state` has the tensors of any of the model's blocks under [their keys](super::BlockTensor::key),
-    /// and any others of the model or the adapter under their stored ones. Optimizer state is left
-    /// out. Any other key is an error, and so is a weight that this model holds quantised or under an
-    /// adapter. What the state lacks comes from the files.
+    /// `state` has the tensors of any of the model's blocks under
+    /// [their keys](crate::model::BlockTensor::key), and any others of the model or the adapter under
+    /// their stored ones. Optimizer state is left out. Any other key is an error, and so is a weight that
+    /// this model holds quantised or under an adapter. What the state lacks comes from the files.
     ///
     /// A model keeps its keys, layouts and types. A checkpoint of another format gets the published
     /// ones. If a quantised weight has trained, the whole model becomes bf16. An adapter is written in
