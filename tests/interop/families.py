@@ -74,7 +74,10 @@ def build(family, options, folder):
     text.update(options)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(settings))
-    config = transformers.AutoConfig.from_pretrained(folder)
+    # The default, grouped_mm, takes only rows of a multiple of 16 bytes.
+    config = transformers.AutoConfig.from_pretrained(
+        folder, experts_implementation="eager"
+    )
     model = getattr(transformers, settings["architectures"][0])(config).float()
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
