@@ -96,9 +96,9 @@ KERNEL(widen_rows, kBlockThreads, WidenRowsParams) {
 
 // Ends a GEMM whose sum was split among tiles. A thread adds the partials of one element, in order.
 //
-// This is not reduce.cu's kernel, which gives each warp 1,024 aligned columns to reach the bandwidth
-// of memory. These outputs are small, may be one strided column, and need a thread each to fill a
-// GPU.
+// This is not reduce.cu's kernel, which gives each warp 1,024 aligned columns to reach the
+// bandwidth of memory. These outputs are small, may be one strided column, and need a thread each
+// to fill a GPU.
 KERNEL(sum_gemm_partials, kBlockThreads, SumGemmPartialsParams) {
   const int64_t row = thread_in_grid() / p.cols, col = thread_in_grid() % p.cols;
   if (row >= p.rows) return;
