@@ -48,9 +48,9 @@ DEVICE void rms_norm(const RmsNormParams& p) {
   const float factor = inverse_rms(in, squares[0]) * in.scale;
 
   for_each_warp_tile<L::kCols>(row, in.cols, [&](const WarpTile& tile) {
+    if (!fits_registers<L>(in)) load_tile<L>(TileRef<X>(in.x, row, tile), x);
     float weight[L::kValues];
     load_tile<L>(TileRef<f32>(in.weight, 0, tile), weight);
-    if (!fits_registers<L>(in)) load_tile<L>(TileRef<X>(in.x, row, tile), x);
     float out[L::kValues];
 #pragma unroll
     for (int i = 0; i < L::kValues; ++i) out[i] = x[i] * factor * weight[i];
