@@ -109,11 +109,13 @@ impl Region {
         self.data.wrapping_add(row * self.stride_bytes())
     }
 
+    #[inline]
     pub fn slice_rows(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = resolve(range, self.rows, "rows")?;
         Ok(Self { data: self.row_start(range.start), rows: range.len(), ..self })
     }
 
+    #[inline]
     pub fn slice_cols(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = resolve(range, self.cols, "columns")?;
         let data = self.data.wrapping_add(range.start * self.dtype.size());
@@ -167,6 +169,7 @@ impl Region {
 }
 
 /// Turns any range into a half-open one within `0..len`.
+#[inline]
 pub(crate) fn resolve(
     range: impl RangeBounds<usize>,
     len: usize,

@@ -99,11 +99,13 @@ macro_rules! view_methods {
             }
 
             /// Keeps a range of rows.
+            #[inline]
             pub fn slice_rows(self, range: impl RangeBounds<usize>) -> Result<Self> {
                 self.region.slice_rows(range).map(Self::borrowing)
             }
 
             /// Keeps a range of columns.
+            #[inline]
             pub fn slice_cols(self, range: impl RangeBounds<usize>) -> Result<Self> {
                 self.region.slice_cols(range).map(Self::borrowing)
             }

@@ -29,6 +29,13 @@ impl Avx512Bf16 {
         unsafe { vdpbf16ps(a.into(), b.into(), sum.into()) }.simd_into(self.0)
     }
 
+    /// The same with one lane of `a` for all.
+    #[inline(always)]
+    pub fn dot_with_one(self, a: &f32, b: f32x16<Avx512>, sum: f32x16<Avx512>) -> f32x16<Avx512> {
+        // SAFETY: `self` proves the instruction.
+        unsafe { vdpbf16ps_broadcast(a, b.into(), sum.into()) }.simd_into(self.0)
+    }
+
     /// Rounds two vectors to bf16, to nearest even.
     #[inline(always)]
     pub fn narrow(self, first: f32x16<Avx512>, second: f32x16<Avx512>) -> u16x32<Avx512> {
@@ -37,7 +44,7 @@ impl Avx512Bf16 {
     }
 }
 
-// The intrinsics of these two could not be inlined into kernels, which are compiled without the
+// The intrinsics of these could not be inlined into kernels, which are compiled without the
 // feature.
 
 /// # Safety
@@ -50,6 +57,21 @@ unsafe fn vdpbf16ps(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
         asm!(
             "vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
             options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// # Safety
+/// The CPU must have AVX-512 BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn vdpbf16ps_broadcast(a: &f32, b: __m512, mut sum: __m512) -> __m512 {
+    // SAFETY: it touches only these registers and reads `a`, and the caller vouches for the CPU.
+    unsafe {
+        asm!(
+            "vdpbf16ps {}, {}, dword ptr [{}]{{1to16}}", inout(zmm_reg) sum, in(zmm_reg) b, in(reg) a,
+            options(pure, readonly, nostack, preserves_flags),
         );
     }
     sum

@@ -49,7 +49,9 @@ pub(crate) use pack::{Pack, QUANT_BLOCK, STEP, at_least, at_most, lanewise};
 use rayon::prelude::*;
 pub(crate) use shift::{origin, push_shifted, push_unshifted};
 pub(crate) use sum::RowSum;
-pub(crate) use tasks::{SharedRows, for_each_row, ranges, row_blocks, rows_mut, task_rows};
+pub(crate) use tasks::{
+    SharedRows, for_each_row, ranges, row_blocks, rows_mut, share_tasks, task_rows,
+};
 
 use crate::tensor::with_float;
 use crate::{Dyn, View, ViewMut};

@@ -2,17 +2,22 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::{Sink, Stores};
 use crate::tensor::Region;
-use crate::{Dyn, ViewMut};
+use crate::{Dyn, Result, ViewMut};
 
 /// The bytes that a task reads and writes. They take about as long as waking a thread, and an op
 /// that is a single task stays on the caller's.
 const TASK_BYTES: usize = 512 << 10;
+/// For a shorter wait than this, sleeping does not pay.
+const WAKING: Duration = Duration::from_micros(100);
 
 /// How many rows make a task, if each moves this many bytes.
 pub(crate) fn task_rows(row_traffic: usize) -> usize {
@@ -35,6 +40,45 @@ pub(crate) fn row_blocks<'a, T: Send>(
         // SAFETY: the view lent its rows uniquely, the blocks are disjoint, and each is made once.
         (rows, unsafe { ViewMut::wrap(part) })
     })
+}
+
+/// Runs all tasks on the caller's thread and `threads - 1` of rayon's. The caller begins at once and
+/// seldom sleeps, which counts where the work takes less than a millisecond.
+///
+/// `work` is also given the task that its thread takes next. Near the end there is none, since another
+/// thread may be free sooner.
+pub(crate) fn share_tasks<T: Sync>(
+    tasks: &[T],
+    threads: usize,
+    work: impl Fn(&T, Option<&T>) -> Result<()> + Sync,
+) -> Result<()> {
+    let taken = AtomicUsize::new(0);
+    let take = || tasks.get(taken.fetch_add(1, Relaxed));
+    let error = OnceLock::new();
+    let run = || {
+        let mut next = None;
+        while let Some(task) = next.or_else(take) {
+            next = (taken.load(Relaxed) + 2 * (threads - 1) < tasks.len()).then(take).flatten();
+            if let Err(failure) = work(task, next) {
+                error.get_or_init(|| failure);
+            }
+        }
+    };
+    let helpers = AtomicUsize::new(threads.min(tasks.len()).saturating_sub(1));
+    rayon::in_place_scope(|scope| {
+        for _ in 0..helpers.load(Relaxed) {
+            scope.spawn(|_| {
+                run();
+                helpers.fetch_sub(1, Relaxed);
+            });
+        }
+        run();
+        let start = Instant::now();
+        while helpers.load(Relaxed) > 0 && start.elapsed() < WAKING {
+            std::hint::spin_loop();
+        }
+    });
+    error.into_inner().map_or(Ok(()), Err)
 }
 
 /// The rows of a host view, each for as long as the view was lent.

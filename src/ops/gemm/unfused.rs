@@ -239,7 +239,7 @@ fn through_fp8(ctx: &Context, x: Operand<'_, Dyn>) -> Result<Matrix<Dyn>> {
 }
 
 pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
-    let Wgrad { dout, x, rows, groups, mut dweights, options } = gemm;
+    let Wgrad { dout, x, rows, groups, dweights, options } = gemm;
     let ctx = op.context();
     let height = dout.cols();
     groups.on_host(op, rows, |host| {
@@ -250,9 +250,13 @@ pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
         let dout = gathered(dout)?;
         let x = gathered(x)?;
         let trained = (0..groups.count()).filter(|&expert| options.is_trained(expert));
-        for (place, expert) in trained.enumerate() {
-            let dweight = dweights.view_mut().slice_rows(place * height..(place + 1) * height)?;
-            let Ok(at) = host.binary_search_by_key(&expert, |group| group.expert) else {
+        let mut plain = Vec::new();
+        let mut rest = dweights;
+        for expert in trained {
+            let dweight;
+            (dweight, rest) = rest.split_rows(height)?;
+            let at = host.binary_search_by_key(&expert, |group| group.expert).ok();
+            let Some(at) = at.filter(|&at| !host[at].rows.is_empty()) else {
                 if options.accumulate == Accumulate::No {
                     ctx.fill(dweight, 0)?;
                 }
@@ -262,8 +266,11 @@ pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
             match options.precision {
                 WgradPrecision::Plain => {
                     let dout = dout.rows().slice_rows(rows.clone())?;
-                    let x = x.rows().slice_rows(rows.clone())?;
-                    matmul::matmul_dweight(ctx, dout, x, dweight, options.accumulate)?;
+                    plain.push(matmul::Dweight {
+                        dout,
+                        x: x.rows().slice_rows(rows.clone())?,
+                        dweight,
+                    });
                 }
                 WgradPrecision::Fp8 => {
                     let dout = through_fp8(ctx, dout.operand().slice_rows(rows.clone())?)?;
@@ -278,6 +285,6 @@ pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
                 }
             }
         }
-        Ok(())
+        matmul::matmul_dweights(ctx, plain, options.accumulate)
     })
 }

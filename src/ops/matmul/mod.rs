@@ -159,6 +159,36 @@ pub(crate) fn matmul_dweight(
     )
 }
 
+/// The operands and the output of a [`matmul_dweight`].
+pub(crate) struct Dweight<'a> {
+    pub dout: Rows<'a, Dyn>,
+    pub x: Rows<'a, Dyn>,
+    pub dweight: ViewMut<'a, f32>,
+}
+
+/// Those of many experts, which have rows and checked shapes. The CPU's threads share out all at once.
+pub(crate) fn matmul_dweights(
+    ctx: &Context,
+    all: Vec<Dweight<'_>>,
+    accumulate: Accumulate,
+) -> Result<()> {
+    if ctx.is_cuda() {
+        let mut all = all.into_iter();
+        return all
+            .try_for_each(|one| matmul_dweight(ctx, one.dout, one.x, one.dweight, accumulate));
+    }
+    let mut bytes = 0;
+    let mut gemms = Vec::with_capacity(all.len());
+    for Dweight { dout, x, dweight } in all.into_iter().filter(|one| !one.dweight.region.is_empty())
+    {
+        let operands = [MatmulOperand::transposed(dout), MatmulOperand::plain(x)];
+        bytes += operands[0].stored.bytes() + operands[1].stored.bytes();
+        bytes += (1 + usize::from(accumulate == Accumulate::Yes)) * dweight.region.bytes();
+        gemms.push(cpu::Gemm::new(operands, dweight.erase(), accumulate.into()));
+    }
+    ctx.op("matmul_dweight")?.run(|| Ok(bytes), |_| cpu::run(&gemms))
+}
+
 fn single_gemm(
     ctx: &Context,
     names: [&'static str; 4],

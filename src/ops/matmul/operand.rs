@@ -22,6 +22,7 @@ impl<T> Rows<'_, T> {
         [self.table.map_or(self.view.rows(), <[i32]>::len), self.view.cols()]
     }
 
+    #[inline(always)]
     pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
         Ok(match self.table {
             Some(table) => {
@@ -103,11 +104,17 @@ pub(crate) struct PackedBlock<'a> {
 }
 
 impl<'a> PackedBlock<'a> {
+    #[inline]
     pub fn codes(&self) -> Result<View<'a, u8>> {
         let Self { stack, origin: [_, first], shape: [rows, cols], .. } = *self;
         let per_byte = stack.format.codes.per_byte();
         let codes = stack.codes.slice_rows(self.stack_row(0)..self.stack_row(rows))?;
         codes.slice_cols(first / per_byte..(first + cols) / per_byte)
+    }
+
+    /// All those of its rows, of which it has some.
+    pub fn scales(&self) -> Result<View<'a, Dyn>> {
+        self.stack.scales.slice_rows(self.scale_row(0)..=self.scale_row(self.shape[0] - 1))
     }
 
     /// Where one of its rows is in the stack's codes and row scales.
@@ -122,6 +129,7 @@ impl<'a> PackedBlock<'a> {
         self.expert_scale_row + ((self.origin[0] + row) >> self.stack.row_shift)
     }
 
+    #[inline]
     pub fn part(self, rows: Range<usize>, cols: Range<usize>) -> Result<Self> {
         let rows = resolve(rows, self.shape[0], "rows")?;
         let cols = resolve(cols, self.shape[1], "columns")?;
@@ -189,6 +197,7 @@ impl<'a> MatmulOperand<'a> {
         if self.transposed { [cols, rows] } else { [rows, cols] }
     }
 
+    #[inline(always)]
     pub fn part(self, mut rows: Range<usize>, mut cols: Range<usize>) -> Result<Self> {
         if self.transposed {
             std::mem::swap(&mut rows, &mut cols);
@@ -201,6 +210,11 @@ impl<'a> MatmulOperand<'a> {
             Stored::Packed(block) => Stored::Packed(block.part(rows, cols)?),
         };
         Ok(Self { stored, ..self })
+    }
+
+    /// Its first rows and columns, as far as it has them.
+    pub fn corner(self, [rows, cols]: [usize; 2]) -> Result<Self> {
+        self.part(0..rows.min(self.shape()[0]), 0..cols.min(self.shape()[1]))
     }
 
     /// The view, unless the operand is gathered or packed.

@@ -30,22 +30,44 @@ pub(super) trait Arithmetic<S: Simd>: Copy {
     /// One step's lanes, from words that each hold four bytes along K.
     fn unpack(words: S::f32s, step: usize) -> S::f32s;
 
+    /// The lanes of one step, from words of its rows: of the column at this place in each word.
+    #[inline(always)]
+    fn unpack_across(first: S::f32s, _second: S::f32s, place: usize) -> S::f32s {
+        Self::unpack(first, place)
+    }
+
+    /// The steps of two bf16, of which the earlier is the high half.
+    #[inline(always)]
+    fn split_pair(pairs: S::f32s) -> [S::f32s; 2] {
+        if Self::DEPTH == 2 { [pairs; 2] } else { [Self::unpack(pairs, 1), Self::unpack(pairs, 0)] }
+    }
+
     #[inline(always)]
     fn mul_add(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
         a.mul_add(b, sum)
+    }
+
+    /// The same with one lane of `a` for all, in a kernel that has no register to spare for it.
+    #[inline(always)]
+    fn mul_add_one(self, a: &f32, b: S::f32s, sum: S::f32s) -> S::f32s {
+        self.mul_add(S::f32s::splat(b.token(), *a), b, sum)
     }
 }
 
 /// Like `vectorize!`, with `$math` as the best [`Arithmetic`] for operands of `$dtype`.
 macro_rules! with_arithmetic {
     ($dtype:expr, $simd:ident, $math:ident => $kernel:expr) => {
-        match ($dtype, $crate::device::cpu::level()) {
-            ($crate::DType::F32, _) => {
-                let $math = super::arithmetic::Single;
-                $crate::device::cpu::vectorize!($simd => $kernel)
-            }
+        if $dtype == $crate::DType::F32 {
+            let $math = super::arithmetic::Single;
+            $crate::device::cpu::vectorize!($simd => $kernel)
+        } else {
+            with_arithmetic!(bf16: $simd, $math => $kernel)
+        }
+    };
+    (bf16: $simd:ident, $math:ident => $kernel:expr) => {
+        match $crate::device::cpu::level() {
             #[cfg(target_arch = "x86_64")]
-            (_, $crate::device::cpu::SimdLevel { bf16: Some($math), .. }) => {
+            $crate::device::cpu::SimdLevel { bf16: Some($math), .. } => {
                 let $simd = $math.simd();
                 fearless_simd::Simd::vectorize($simd, #[inline(always)] || $kernel)
             }
@@ -140,8 +162,20 @@ mod paired {
         }
 
         #[inline(always)]
+        fn unpack_across(first: Vector, second: Vector, place: usize) -> Vector {
+            let high = <Widened as Arithmetic<Avx512>>::unpack(first, place).to_bits();
+            let low = if place == 0 { second.to_bits() & 0xFFFF } else { second.to_bits() >> 16 };
+            Vector::from_bits(high | low)
+        }
+
+        #[inline(always)]
         fn mul_add(self, a: Vector, b: Vector, sum: Vector) -> Vector {
             self.dot(a, b, sum)
+        }
+
+        #[inline(always)]
+        fn mul_add_one(self, a: &f32, b: Vector, sum: Vector) -> Vector {
+            self.dot_with_one(a, b, sum)
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::ops::matmul::PackedBlock;
 use crate::tensor::with_float;
 use crate::{DType, Dyn, F8E4M3, PackedCodes, PackedFormat, PackedWeights, Result, View, bf16};
 
-/// The most columns that are decoded together, for [`MAX_LANES`] rows.
+/// The most columns that are decoded together, for [`MAX_LANES`] rows in dgrad.
 pub(super) const MAX_COLS: usize = 4 * KC;
 /// The most rows, for a block of the kernel: whole panels of any width.
 pub(super) const STRIP_ROWS: usize = 4 * MAX_LANES;
@@ -58,12 +58,12 @@ pub(super) const E2M1_VALUES: [f32; 16] = {
     values
 };
 
-/// The bf16 weights that MXFP4 has for each scale.
+/// The bf16 weights that MXFP4 has for each scale. Both zeros are positive.
 pub(super) static MXFP4_VALUES: [[u16; 16]; 256] = {
     let mut values = [[0; 16]; 256];
     let mut i = 0;
     while i < 16 * 256 {
-        let value = E2M1_VALUES[i % 16] * UE8M0_VALUES[i / 16];
+        let value = E2M1_VALUES[i % 16] * UE8M0_VALUES[i / 16] + 0.0;
         values[i / 16][i % 16] = bf16::from_f32_const(value).to_bits();
         i += 1;
     }
@@ -108,11 +108,25 @@ fn decode_as<T: Format>(columns: &Columns, rows: &mut [Row<'_, T>]) {
     vectorize!(simd => decode_rows(simd, columns, rows));
 }
 
+impl PackedFormat {
+    pub(super) fn is_mxfp4(self) -> bool {
+        let Self { codes, scales, group, has_row_scales } = self;
+        codes == PackedCodes::E2m1 && scales == DType::F8E8M0 && group == 2 * RUN && !has_row_scales
+    }
+}
+
+impl PackedBlock<'_> {
+    /// Whether each segment of the matrix has one scale.
+    pub(super) fn has_whole_segments(&self) -> bool {
+        let group = self.stack.format.group;
+        group.is_multiple_of(SEGMENT) || group >= self.stack.shape[1]
+    }
+}
+
 /// What all rows of a block have in common.
 pub(super) struct Columns {
     pub format: PackedFormat,
     pub is_mxfp4: bool,
-    /// Whether each segment of the matrix has one scale.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub has_whole_segments: bool,
     /// The value of each scale, unless they are f32.
@@ -136,16 +150,8 @@ impl Columns {
             let col = first + run * RUN;
             *group = shift.map_or_else(|| col / format.group, |shift| col >> shift);
         }
-        let is_mxfp4 = format
-            == PackedFormat {
-                codes: PackedCodes::E2m1,
-                scales: DType::F8E8M0,
-                group: 2 * RUN,
-                has_row_scales: false,
-            };
-        let has_whole_segments =
-            format.group.is_multiple_of(SEGMENT) || format.group >= stack.shape[1];
-        Self { format, is_mxfp4, has_whole_segments, scale_values, groups }
+        let has_whole_segments = block.has_whole_segments();
+        Self { format, is_mxfp4: format.is_mxfp4(), has_whole_segments, scale_values, groups }
     }
 
     #[inline(always)]

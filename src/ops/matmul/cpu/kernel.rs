@@ -25,6 +25,8 @@ pub(super) const KC: usize = 256;
 pub(super) const NC: usize = 256;
 /// The rows whose sums are in registers together.
 const MR: usize = 6;
+/// The most vectors of them in a row.
+pub(super) const MAX_VECTORS: usize = 4;
 /// The rows of `a` that are packed together.
 pub(super) const MC: usize = 48;
 
@@ -39,11 +41,16 @@ pub(super) const fn has_32_registers<S: Simd>() -> bool {
     S::f32s::LEN == 16 || cfg!(target_arch = "aarch64")
 }
 
+/// The vectors of sums that a kernel has for each row.
+pub(super) const fn panel_vectors<S: Simd>() -> usize {
+    if has_32_registers::<S>() { MAX_VECTORS } else { 2 }
+}
+
 /// The columns of a panel of `b`, which are those of the micro-kernel's accumulators. A GEMM whose
 /// `cols` would leave half of them idle, as a low-rank one does, has panels of one vector.
 #[inline(always)]
 fn panel_width<S: Simd>(_: S, cols: usize) -> usize {
-    let widest = S::f32s::LEN * if has_32_registers::<S>() { 4 } else { 2 };
+    let widest = S::f32s::LEN * panel_vectors::<S>();
     if cols <= widest / 2 { S::f32s::LEN } else { widest }
 }
 
@@ -68,16 +75,17 @@ pub(super) fn gemm(
         let part_of_b = b.part(k_block(k_index), 0..out.cols())?;
         Panels { values: packed_b, width }.fill(part_of_b, dtype, strip)?;
         let next_b = match following {
-            Some(next) if k_index + KC >= k => next.part(k_block(0), 0..next.shape()[1].min(NC))?,
+            Some(next) if k_index + KC >= k => next.corner([KC, NC])?,
             _ => b.part(k_block(k_index + KC), 0..out.cols())?,
         };
-        let mut next_b = Prefetcher::of(next_b, rows.div_ceil(MR) * panels)?;
+        let mut next_b = Prefetcher::of(next_b)?;
+        let pace_of_b = next_b.pace(rows.div_ceil(MR) * panels);
         for row in (0..rows).step_by(MC) {
             pack_a(part_of_a(row, k_index)?, strip, packed_a)?;
-            let next_a = match row + MC < rows {
+            let next_a = Prefetcher::of(match row + MC < rows {
                 true => part_of_a(row + MC, k_index)?,
                 false => part_of_a(0, k_index + KC)?,
-            };
+            })?;
             let kernel = MacroKernel {
                 packed_a,
                 packed_b,
@@ -85,7 +93,8 @@ pub(super) fn gemm(
                 kc: k_block(k_index).len(),
                 out: out.view_mut().slice_rows(row..rows.min(row + MC))?,
                 accumulate,
-                next_a: Prefetcher::of(next_a, MC / MR * panels)?,
+                next_a,
+                paces: [next_a.pace(MC / MR * panels), pace_of_b],
             };
             with_arithmetic!(dtype, simd, math => kernel.run(simd, math, &mut next_b));
         }
@@ -176,6 +185,8 @@ struct MacroKernel<'a> {
     out: ViewMut<'a, f32>,
     accumulate: Accumulate,
     next_a: Prefetcher<'a>,
+    /// Of the next `a` and `b`, for each call of the micro-kernel.
+    paces: [usize; 2],
 }
 
 impl MacroKernel<'_> {
@@ -208,8 +219,8 @@ impl MacroKernel<'_> {
                 for row in out.iter().flatten() {
                     prefetch_bytes(row.as_ptr().wrapping_add(col).cast(), 4 * width);
                 }
-                self.next_a.prefetch();
-                next_b.prefetch();
+                self.next_a.advance(self.paces[0]);
+                next_b.advance(self.paces[1]);
                 let b_panel = &self.packed_b[col / width * panel_step(width)..][..steps * width];
                 let sums = micro_kernel::<S, A, V>(simd, math, a_panel, b_panel);
                 unroll!(i < MR => {
@@ -257,7 +268,7 @@ pub(super) fn store<S: Simd, const V: usize>(
 ) {
     let lanes = S::f32s::LEN;
     let Some(out) = out.get_mut(..V * lanes) else {
-        let mut staged = [0.0; 4 * MAX_LANES];
+        let mut staged = [0.0; MAX_VECTORS * MAX_LANES];
         for v in 0..V {
             sums[v].store_slice(&mut staged[v * lanes..][..lanes]);
         }

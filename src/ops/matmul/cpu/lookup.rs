@@ -7,8 +7,10 @@ use std::mem::MaybeUninit;
 use fearless_simd::prelude::*;
 use fearless_simd::{Avx512, f32x16, u8x64, u16x32};
 
+use super::codes::{RowScales, fp8_pairs};
 use super::decode::{Columns, E2M1_VALUES, E4M3_VALUES, MXFP4_VALUES, RUN, Row, SEGMENT};
-use super::transpose::unroll;
+use super::skinny::{Decoder, MAX_STEPS};
+use super::transpose::{unroll, zip_bytes};
 use crate::PackedCodes;
 use crate::device::cpu::{Avx512Bf16, Format, padded, read_unaligned, vector};
 
@@ -29,8 +31,10 @@ pub(super) fn decode<T: Format>(
 }
 
 /// The low and the high bytes of the values of the 128 codes without a sign.
+type Fp8Tables = [(u8x64<Avx512>, u8x64<Avx512>); 2];
+
 #[inline(always)]
-fn fp8_tables(cpu: Avx512Bf16, scale: f32, row_scale: f32) -> [(u8x64<Avx512>, u8x64<Avx512>); 2] {
+fn fp8_tables(cpu: Avx512Bf16, scale: f32, row_scale: f32) -> Fp8Tables {
     let simd = cpu.simd();
     let mut values = [u8x64::splat(simd, 0); 4];
     for (out, codes) in values.iter_mut().zip(E4M3_VALUES.as_chunks::<32>().0) {
@@ -39,6 +43,57 @@ fn fp8_tables(cpu: Avx512Bf16, scale: f32, row_scale: f32) -> [(u8x64<Avx512>, u
         *out = cpu.narrow(first, second).to_bytes();
     }
     [values[0].deinterleave(values[1]), values[2].deinterleave(values[3])]
+}
+
+/// The low and the high bytes of the values of some codes.
+#[inline(always)]
+fn look_up_fp8(tables: Fp8Tables, codes: u8x64<Avx512>) -> [u8x64<Avx512>; 2] {
+    let [(low_0, high_0), (low_1, high_1)] = tables;
+    // SAFETY: the vectors' token proves the instruction, which ignores the sign.
+    let [low, high]: [u8x64<Avx512>; 2] = unsafe {
+        [
+            _mm512_permutex2var_epi8(low_0.into(), codes.into(), low_1.into())
+                .simd_into(codes.simd),
+            _mm512_permutex2var_epi8(high_0.into(), codes.into(), high_1.into())
+                .simd_into(codes.simd),
+        ]
+    };
+    [low, high ^ (codes & 0x80)]
+}
+
+/// Like the portable one, but it looks up all bytes of each weight.
+pub(super) struct BlockFp8<'a> {
+    cpu: Avx512Bf16,
+    scales: RowScales<'a>,
+    tables: Fp8Tables,
+}
+
+impl<'a> BlockFp8<'a> {
+    #[inline(always)]
+    pub fn new(cpu: Avx512Bf16, scales: RowScales<'a>) -> Self {
+        let zero = u8x64::splat(cpu.simd(), 0);
+        Self { cpu, scales, tables: [(zero, zero); 2] }
+    }
+}
+
+impl Decoder<Avx512, Avx512Bf16> for BlockFp8<'_> {
+    const STEPS: usize = 2;
+
+    #[inline(always)]
+    fn begin_line(&mut self, line: usize) {
+        if let Some(scale) = self.scales.beginning_at(line) {
+            self.tables = fp8_tables(self.cpu, scale, 1.0);
+        }
+    }
+
+    #[inline(always)]
+    fn lanes(&self, words: f32x16<Avx512>, _: usize, _: usize) -> [f32x16<Avx512>; MAX_STEPS] {
+        let [low, high] = look_up_fp8(self.tables, fp8_pairs::<Avx512>(words));
+        let (first, second) = zip_bytes::<Avx512>(low, high);
+        let mut lanes = [first.bitcast(); MAX_STEPS];
+        lanes[1] = second.bitcast();
+        lanes
+    }
 }
 
 /// It goes down the rows, because a block's scale is the same in all of them.
@@ -56,23 +111,13 @@ fn decode_fp8<T: Format>(cpu: Avx512Bf16, columns: &Columns, rows: &mut [Row<'_,
                 tables = fp8_tables(cpu, scale, row.row_scale);
                 tables_scales = scales;
             }
-            let [(low_0, high_0), (low_1, high_1)] = tables;
             let codes = padded::<u8, SEGMENT>(&row.codes[segment * SEGMENT..], &mut spare)
                 .as_chunks::<64>()
                 .0;
             let out = bytemuck::cast_slice_mut(&mut row.out[segment]).as_chunks_mut::<128>().0;
             for (codes, out) in codes.iter().zip(out) {
-                let codes = vector(simd, codes, 0);
-                // SAFETY: `cpu` proves the instructions.
-                let [low, high]: [u8x64<Avx512>; 2] = unsafe {
-                    [
-                        _mm512_permutex2var_epi8(low_0.into(), codes.into(), low_1.into())
-                            .simd_into(simd),
-                        _mm512_permutex2var_epi8(high_0.into(), codes.into(), high_1.into())
-                            .simd_into(simd),
-                    ]
-                };
-                let (first, second) = low.interleave(high ^ (codes & 0x80));
+                let [low, high] = look_up_fp8(tables, vector(simd, codes, 0));
+                let (first, second) = low.interleave(high);
                 first.store_slice(&mut out[..64]);
                 second.store_slice(&mut out[64..]);
             }

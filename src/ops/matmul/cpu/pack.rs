@@ -3,27 +3,28 @@
 use fearless_simd::prelude::*;
 
 use super::arithmetic::{Arithmetic, Single, with_arithmetic};
-use super::kernel::{KC, MC, NC};
+use super::direct::MAX_COLS;
+use super::kernel::{KC, MC};
+use super::prefetch::row_address;
 use super::transpose::{MAX_LANES, Squares, unroll};
 use crate::device::cpu::{prefetch_bytes, vectorize};
 use crate::ops::matmul::{MatmulOperand, Rows, Stored};
 use crate::{Dyn, Element, Result, View};
 
 impl<'a> Rows<'a, Dyn> {
-    /// Where a row starts, whether or not it exists, for prefetching.
+    /// Whether or not it exists.
     #[inline(always)]
-    pub(super) fn address(&self, row: usize) -> *const u8 {
-        let source = match self.table {
-            Some(table) => table.get(row).map_or(0, |&source| source.max(0) as usize),
-            None => row,
-        };
-        self.view.region.row_start(source)
+    fn prefetch(&self, row: usize) {
+        prefetch_bytes(
+            row_address(self.view.region, self.table, row),
+            self.view.region.row_bytes(),
+        );
     }
 
     /// A row of a block, or zeros past the last.
     #[inline(always)]
-    fn row<T: Element>(&self, row: usize) -> &'a [T] {
-        static ZEROS: [f32; KC + NC] = [0.0; _];
+    pub(super) fn row<T: Element>(&self, row: usize) -> &'a [T] {
+        static ZEROS: [f32; MAX_COLS] = [0.0; _];
         let source = match self.table {
             Some(table) => table.get(row).and_then(|&source| usize::try_from(source).ok()),
             None => Some(row).filter(|&row| row < self.view.rows()),
@@ -55,7 +56,7 @@ pub(super) fn pack_a(a: MatmulOperand<'_>, strip: &mut [f32], out: &mut [f32]) -
 #[inline(always)]
 fn pack_rows<S: Simd, A: Arithmetic<S>>(_: S, _: A, block: Rows<'_, Dyn>, out: &mut [f32]) {
     for (row, out) in (0..block.shape()[0]).zip(out.as_chunks_mut::<KC>().0) {
-        prefetch_bytes(block.address(row + 4), block.view.region.row_bytes());
+        block.prefetch(row + 4);
         A::pack_along(block.row(row), out);
     }
 }
@@ -80,7 +81,7 @@ pub(super) fn pack_panels<S: Simd, A: Arithmetic<S>, const W: usize>(
     for step in 0..steps {
         let row = step * A::DEPTH;
         for ahead in 4..4 + A::DEPTH {
-            prefetch_bytes(block.address(row + ahead), block.view.region.row_bytes());
+            block.prefetch(row + ahead);
         }
         let (first, first_rest) = block.row(row).as_chunks::<W>();
         let (second, second_rest) = block.row(row + A::DEPTH - 1).as_chunks::<W>();

@@ -1,40 +1,43 @@
 //! `a · weightsᵀ` for a few rows of `a`, as in decoding, where reading the weights is the cost.
 //!
-//! Nothing of them is packed: each square is transposed in registers and used at once. They are
-//! taken a panel of rows at a time, from end to end, while the next panel is prefetched in the
-//! order of memory, which is the fastest. The sums are those of the [`kernel`](super::kernel).
+//! Nothing of them is packed: a cache line of each row of a panel is transposed, and used at once. The
+//! panels are taken from end to end, while the next is prefetched in the order of memory, which is
+//! the fastest. The sums are those of the [`kernel`](super::kernel).
 
 use fearless_simd::prelude::*;
 
 use super::arithmetic::{Arithmetic, with_arithmetic};
-use super::decode::{MAX_COLS, STRIP_LEN, decode};
-use super::kernel::{KC, has_32_registers, store};
+use super::codes;
+use super::decode::{STRIP_LEN, decode};
+use super::kernel::{KC, MAX_VECTORS, has_32_registers, store};
 use super::pack::pack_a;
-use super::prefetch::Lookahead;
-use super::transpose::{MAX_LANES, Squares, unroll};
-use crate::device::cpu::{LINE_BYTES, rows_mut, vector};
+use super::prefetch::Prefetcher;
+use super::transpose::{LINE_WORDS, Lanes, Line, MAX_LANES, Squares, by_rows, unroll};
+use crate::device::cpu::{LINE_BYTES, rows_mut, vector, vectorize};
 use crate::ops::matmul::{Accumulate, MatmulOperand, Stored};
-use crate::{Result, ViewMut};
+use crate::{DType, Dyn, Result, View, ViewMut};
 
 /// With more rows, packing the weights pays.
 pub(super) const MAX_ROWS: usize = 24;
-/// The rows of weights that are read side by side. More would evict each other from the cache.
-const PANEL_ROWS: usize = MAX_LANES;
-/// The most rows of `a` whose sums are in registers together. What is made of any past the last is
-/// dropped.
-const MR: usize = 8;
+/// Of a panel of plain weights. Taller ones are read more slowly, from the second-level cache.
+const PLAIN_ROWS: usize = MAX_LANES;
+/// The most steps that a [`Decoder`] finds in a word.
+pub(super) const MAX_STEPS: usize = 8;
 
-const _: () = assert!(MAX_ROWS.is_multiple_of(MR));
-
-/// The sums of one block along K, for each row of `a`.
-type Sums = [[f32; PANEL_ROWS]; MAX_ROWS];
-/// The room for those of all blocks that are decoded together.
-const SUMS_LEN: usize = MAX_COLS / KC * MAX_ROWS * PANEL_ROWS;
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Scratch {
+    /// Of one block along K, for each row of `a`. Those of real rows are zeros between blocks.
+    sums: [[Lanes; MAX_VECTORS]; MAX_ROWS],
+    words: [Line; MAX_VECTORS],
+}
+const SCRATCH_LEN: usize = size_of::<Scratch>() / size_of::<f32>();
 
 /// Whether [`gemm`] takes these operands, with this much memory.
-pub(super) fn takes([a, b]: &[MatmulOperand<'_>; 2], memory: &[f32]) -> bool {
+pub(super) fn takes([a, b]: [MatmulOperand<'_>; 2], memory: &[f32]) -> bool {
     let [rows, k] = a.shape();
-    let fits = STRIP_LEN + SUMS_LEN + rows * k.next_multiple_of(KC) + MR * KC <= memory.len();
+    let fits =
+        STRIP_LEN + SCRATCH_LEN + rows * k.next_multiple_of(KC) + MAX_ROWS * KC <= memory.len();
     // The short rows of a low-rank factor would be mostly padding.
     let fills_a_line = k * a.stored.source().dtype().size() >= LINE_BYTES;
     rows <= MAX_ROWS && fits && fills_a_line && b.transposed && !a.transposed
@@ -52,164 +55,250 @@ pub(super) fn gemm(
     let cols = out.cols();
     let dtype = a.stored.source().dtype();
     let (strip, memory) = memory.split_at_mut(STRIP_LEN);
-    let (sums, packed_a) = memory.split_at_mut(SUMS_LEN);
-    sums.fill(0.0);
+    let (scratch, packed_a) = memory.split_at_mut(SCRATCH_LEN);
+    let scratch: &mut Scratch = &mut bytemuck::cast_slice_mut(scratch)[0];
+    scratch.sums[..rows].fill([[0.0; _]; _]);
     for (first, packed) in (0..k).step_by(KC).zip(packed_a.chunks_mut(rows * KC)) {
         let k_block = first..k.min(first + KC);
-        if k_block.len() < KC {
+        if k_block.len() % MAX_STEPS != 0 {
             with_arithmetic!(dtype, simd, math => fill_neutral(simd, math, packed));
         }
         pack_a(a.part(0..rows, k_block)?, strip, packed)?;
     }
+    let packed_a = packed_a.as_chunks().0;
 
-    // Each step of a sum waits for the one before. Reading plain weights hides that latency. With
-    // decoded ones, the blocks take turns to hide it.
-    let (span, interleaved) = match b.stored {
-        Stored::Plain(_) => (k, 1),
-        Stored::Packed(_) => (MAX_COLS, MAX_COLS / KC),
+    let height = match b.stored {
+        Stored::Plain(_) => PLAIN_ROWS,
+        Stored::Packed(_) => vectorize!(simd => packed_rows(simd)),
     };
-    for col in (0..cols).step_by(PANEL_ROWS) {
-        let end = cols.min(col + PANEL_ROWS);
+    for col in (0..cols).step_by(height) {
+        let end = cols.min(col + height);
         let next = if end < cols { b.part(0..k, end..cols)? } else { following.unwrap_or(b) };
-        let mut ahead = Lookahead::of(next.stored, PANEL_ROWS, k * dtype.size());
-        for first in (0..k).step_by(span) {
-            let weights = match b.part(first..k.min(first + span), col..end)?.stored {
-                Stored::Plain(rows) => rows.view,
-                Stored::Packed(block) => decode(block, dtype, strip)?,
-            };
+        let next = next.corner([usize::MAX, height])?;
+        if let Stored::Packed(block) = next.stored {
+            block.prefetch_scales()?;
+        }
+        let ahead = &mut Prefetcher::of(next)?;
+        let mut out = out.view_mut().slice_cols(col..end)?;
+        let block = match b.part(0..k, col..end)?.stored {
+            Stored::Packed(block) => block,
+            Stored::Plain(weights) => {
+                let panel = Panel {
+                    a: packed_a,
+                    weights: weights.view,
+                    out,
+                    accumulate,
+                    scratch,
+                    ahead,
+                    growth: 1,
+                };
+                with_arithmetic!(dtype, simd, math => panel.run(simd, math, Plain::<false>));
+                continue;
+            }
+        };
+        let weights = block.codes()?.erase();
+        let panel = Panel {
+            a: packed_a,
+            weights,
+            out: out.view_mut(),
+            accumulate,
+            scratch,
+            ahead,
+            growth: 1,
+        };
+        // Each four rows decode the codes again, which only wide vectors can afford.
+        let is_few = rows <= 8 || height == MAX_VECTORS * MAX_LANES;
+        if dtype == DType::BF16 && is_few && codes::multiply(block, panel)? {
+            continue;
+        }
+        for first in (0..k).step_by(KC) {
             let panel = Panel {
-                a: packed_a[first * rows..].as_chunks().0,
-                weights: Squares::new(weights),
-                sums: &mut bytemuck::cast_slice_mut(sums)[..interleaved],
-                out: out.view_mut().slice_cols(col..end)?,
+                a: &packed_a[first / KC * rows..],
+                weights: decode(block.part(0..end - col, first..k.min(first + KC))?, dtype, strip)?,
+                out: out.view_mut(),
                 accumulate: if first == 0 { accumulate } else { Accumulate::Yes },
+                scratch,
+                ahead,
+                growth: dtype.size() * block.stack.format.codes.per_byte(),
             };
-            with_arithmetic!(dtype, simd, math => panel.run(simd, math, &mut ahead));
+            with_arithmetic!(dtype, simd, math => panel.run(simd, math, Plain::<true>));
         }
     }
     Ok(())
 }
 
-/// The steps that fill the last square must change no sum.
+/// Of a panel of packed weights. Each step of a sum waits for the one before, and the other vectors
+/// hide that latency.
+fn packed_rows<S: Simd>(_: S) -> usize {
+    MAX_VECTORS * S::f32s::LEN
+}
+
+/// The steps that fill the last word must change no sum.
 fn fill_neutral<S: Simd, A: Arithmetic<S>>(_: S, _: A, lanes: &mut [f32]) {
     lanes.fill(A::NEUTRAL);
 }
 
-/// Some blocks along K of one panel.
-struct Panel<'a> {
-    /// All rows for one block, and then for the next.
-    a: &'a [[f32; KC]],
-    weights: Squares<'a>,
-    /// For the blocks that take turns. Those of real rows are zeros before and after.
-    sums: &'a mut [Sums],
-    out: ViewMut<'a, f32>,
-    accumulate: Accumulate,
+/// Makes the lanes of `b` from transposed words of a panel, which have a lane for each of its rows.
+pub(super) trait Decoder<S: Simd, A: Arithmetic<S>> {
+    /// The steps in a word.
+    const STEPS: usize;
+    /// Those of a panel.
+    const VECTORS: usize = MAX_VECTORS;
+
+    /// Comes before the words of each line, in their order.
+    #[inline(always)]
+    fn begin_line(&mut self, _line: usize) {}
+
+    /// `words` are those at the place `word` of a line, in the panel's vector `v`.
+    fn lanes(&self, words: S::f32s, v: usize, word: usize) -> [S::f32s; MAX_STEPS];
 }
 
-impl Panel<'_> {
+/// For weights of the type of `a`.
+struct Plain<const WERE_PACKED: bool>;
+
+impl<S: Simd, A: Arithmetic<S>, const WERE_PACKED: bool> Decoder<S, A> for Plain<WERE_PACKED> {
+    const STEPS: usize = A::STEPS_PER_WORD;
+    const VECTORS: usize = if WERE_PACKED { MAX_VECTORS } else { PLAIN_ROWS / S::f32s::LEN };
+
     #[inline(always)]
-    fn run<S: Simd, A: Arithmetic<S>>(self, simd: S, math: A, ahead: &mut Lookahead) {
-        let Self { a, weights, sums, mut out, mut accumulate } = self;
+    fn lanes(&self, words: S::f32s, _: usize, _: usize) -> [S::f32s; MAX_STEPS] {
+        let mut lanes = [words; MAX_STEPS];
+        unroll!(step < A::STEPS_PER_WORD => { lanes[step] = A::unpack(words, step) });
+        lanes
+    }
+}
+
+/// Some whole blocks along K of one panel.
+pub(super) struct Panel<'a, 'b> {
+    /// All rows for one block, and then for the next.
+    a: &'a [[f32; KC]],
+    weights: View<'a, Dyn>,
+    out: ViewMut<'a, f32>,
+    accumulate: Accumulate,
+    scratch: &'a mut Scratch,
+    ahead: &'a mut Prefetcher<'b>,
+    /// How many times larger `weights` are than they were stored.
+    growth: usize,
+}
+
+impl Panel<'_, '_> {
+    #[inline(always)]
+    pub fn run<S: Simd, A: Arithmetic<S>, D: Decoder<S, A>>(
+        self,
+        simd: S,
+        math: A,
+        mut decoder: D,
+    ) {
+        let Self { a, mut out, mut accumulate, scratch, .. } = self;
+        let weights = Squares::new(self.weights);
         let lanes = S::f32s::LEN;
-        let [rows, cols] = out.shape();
-        let block_bytes = KC * size_of::<A::Element>();
-        let line_steps = LINE_BYTES / 4 * A::STEPS_PER_WORD;
-        let blocks = weights.row_bytes().div_ceil(block_bytes);
-        for first in (0..blocks).step_by(sums.len()) {
-            for line in 0..block_bytes / LINE_BYTES {
-                for (block, sums) in (first..blocks).zip(&mut *sums) {
-                    let byte = block * block_bytes + line * LINE_BYTES;
-                    if byte < weights.row_bytes() {
-                        ahead.advance(PANEL_ROWS * LINE_BYTES);
-                        let a = &a[block * rows..].as_flattened()[line * line_steps..];
-                        add_line(simd, math, a, &weights, byte, sums, rows);
-                    }
-                }
+        let rows = out.rows();
+        let line_steps = LINE_WORDS * D::STEPS;
+        let block_lines = KC / A::DEPTH / line_steps;
+        let lines = weights.row_bytes().div_ceil(LINE_BYTES);
+
+        let passes = match D::VECTORS {
+            1 => rows.div_ceil(12),
+            _ => rows.div_ceil(4) * D::VECTORS.div_ceil(vectors_at_once::<S>(rows)),
+        };
+        // Half of the prefetches go beside the transposition, and half beside the products.
+        let mut ahead = *self.ahead;
+        let square_pace = lanes * LINE_BYTES / 2 / self.growth;
+        let word_pace = (D::VECTORS * square_pace).div_ceil(passes * LINE_WORDS);
+        for line in 0..lines {
+            decoder.begin_line(line);
+            for (v, words) in scratch.words[..D::VECTORS].iter_mut().enumerate() {
+                ahead.advance(square_pace);
+                weights.read_line(simd, v * lanes, line, words);
             }
-            for (_, sums) in (first..blocks).zip(&mut *sums) {
-                for (sums, out) in sums.iter_mut().zip(rows_mut(out.view_mut())) {
-                    for col in (0..cols).step_by(lanes) {
-                        let sum = vector(simd, &sums[col..], 0).bitcast();
-                        store::<S, 1>(simd, [sum], &mut out[col..], accumulate);
+            let mut products = Products {
+                a: &a[line / block_lines * rows..].as_flattened()
+                    [line % block_lines * line_steps..],
+                words: LINE_WORDS.min((weights.row_bytes() - line * LINE_BYTES).div_ceil(4)),
+                scratch,
+                ahead: &mut ahead,
+                pace: word_pace,
+            };
+            if const { D::VECTORS == 1 } {
+                // What is made of any rows past the last is dropped.
+                by_rows!(row, ROWS in rows, [1 4 8] 12 => { products.add::<S, A, D, ROWS>(simd, math, &decoder, row) });
+            } else {
+                by_rows!(row, ROWS in rows, [1 2 3] 4 => { products.add::<S, A, D, ROWS>(simd, math, &decoder, row) });
+            }
+
+            if (line + 1) % block_lines == 0 || line + 1 == lines {
+                for (sums, out) in scratch.sums.iter_mut().zip(rows_mut(out.view_mut())) {
+                    for (sum, out) in sums[..D::VECTORS].iter_mut().zip(out.chunks_mut(lanes)) {
+                        store::<S, 1>(simd, [vector(simd, sum, 0).bitcast()], out, accumulate);
                     }
-                    *sums = [0.0; PANEL_ROWS];
+                    sums[..D::VECTORS].fill([0.0; _]);
                 }
                 accumulate = Accumulate::Yes;
             }
         }
+        *self.ahead = ahead;
     }
 }
 
-/// Adds the products of a cache line of each row of a panel, from `byte` on. `a` begins at the same
-/// step.
-#[inline(always)]
-fn add_line<S: Simd, A: Arithmetic<S>>(
-    simd: S,
-    math: A,
-    a: &[f32],
-    weights: &Squares<'_>,
-    byte: usize,
-    sums: &mut Sums,
-    rows: usize,
-) {
-    let lanes = S::f32s::LEN;
-    for number in 0..PANEL_ROWS / lanes {
-        for part in 0..LINE_BYTES / S::u8s::LEN {
-            let col = number * lanes;
-            let columns = weights.columns(simd, col, byte + part * S::u8s::LEN);
-            let square = Square { columns, col };
-            let a = &a[part * lanes * A::STEPS_PER_WORD..];
-            let mut row = 0;
-            while row < rows {
-                row += match rows - row {
-                    1 => square.add_products::<A, 1>(math, a, sums, row),
-                    5.. if has_32_registers::<S>() => {
-                        square.add_products::<A, MR>(math, a, sums, row)
-                    }
-                    _ => square.add_products::<A, 4>(math, a, sums, row),
-                };
-            }
-        }
-    }
+/// Those of one line of a panel.
+struct Products<'a, 'b> {
+    /// It begins at the line's first step.
+    a: &'a [f32],
+    /// Of a row that the line has.
+    words: usize,
+    scratch: &'a mut Scratch,
+    ahead: &'a mut Prefetcher<'b>,
+    /// Of the prefetches, for each word.
+    pace: usize,
 }
 
-/// Transposed weights, and their first column in a panel.
-struct Square<S: Simd> {
-    columns: [S::f32s; MAX_LANES],
-    col: usize,
-}
-
-impl<S: Simd> Square<S> {
-    /// For `ROWS` rows from `row` on. Returns their number.
+impl Products<'_, '_> {
+    /// For `ROWS` rows from `row` on.
     #[inline(always)]
-    fn add_products<A: Arithmetic<S>, const ROWS: usize>(
-        &self,
+    fn add<S: Simd, A: Arithmetic<S>, D: Decoder<S, A>, const ROWS: usize>(
+        &mut self,
+        simd: S,
         math: A,
-        a: &[f32],
-        sums: &mut Sums,
+        decoder: &D,
         row: usize,
-    ) -> usize {
-        let simd = self.columns[0].token();
-        let lanes = S::f32s::LEN;
-        let steps = lanes * A::STEPS_PER_WORD;
-        let a = &a[row * KC..][..(ROWS - 1) * KC + steps];
-        let sums = &mut sums[row..][..ROWS];
-        let mut vectors = [S::f32s::splat(simd, 0.0); ROWS];
-        for i in 0..ROWS {
-            vectors[i] = vector(simd, &sums[i][self.col..], 0).bitcast();
+    ) {
+        let Scratch { sums: kept, words } = self.scratch;
+        let kept = &mut kept[row..][..ROWS];
+        let a = &self.a[row * KC..][..(ROWS - 1) * KC + LINE_WORDS * D::STEPS];
+        macro_rules! for_vectors {
+            ($v:ident => $body:block) => {
+                unroll!($v < vectors_at_once::<S>(ROWS) => { if $v < D::VECTORS $body })
+            };
         }
-        unroll!(word < S::f32s::LEN => {
-            for step in 0..A::STEPS_PER_WORD {
-                let b = A::unpack(self.columns[word], step);
-                for i in 0..ROWS {
-                    let a = S::f32s::splat(simd, a[i * KC + word * A::STEPS_PER_WORD + step]);
-                    vectors[i] = math.mul_add(a, b, vectors[i]);
-                }
+        for first in (0..D::VECTORS).step_by(vectors_at_once::<S>(ROWS)) {
+            let mut sums = [[S::f32s::splat(simd, 0.0); ROWS]; MAX_VECTORS];
+            for_vectors!(v => {
+                unroll!(i < ROWS => { sums[v][i] = vector(simd, &kept[i][first + v], 0).bitcast() });
+            });
+            for word in 0..self.words.min(LINE_WORDS) {
+                self.ahead.advance(self.pace);
+                for_vectors!(v => {
+                    let words = vector(simd, &words[first + v][word], 0).bitcast();
+                    let b = decoder.lanes(words, first + v, word);
+                    for step in 0..D::STEPS {
+                        for i in 0..ROWS {
+                            let a = &a[i * KC + word * D::STEPS + step];
+                            sums[v][i] = match const { D::VECTORS > 1 && ROWS > 2 } {
+                                true => math.mul_add_one(a, b[step], sums[v][i]),
+                                false => math.mul_add(S::f32s::splat(simd, *a), b[step], sums[v][i]),
+                            };
+                        }
+                    }
+                });
             }
-        });
-        for i in 0..ROWS {
-            vectors[i].store_slice(&mut sums[i][self.col..][..lanes]);
+            for_vectors!(v => {
+                unroll!(i < ROWS => { sums[v][i].store_slice(&mut kept[i][first + v][..S::f32s::LEN]) });
+            });
         }
-        ROWS
     }
+}
+
+/// Of a panel, whose sums for this many rows fit in registers.
+const fn vectors_at_once<S: Simd>(rows: usize) -> usize {
+    if has_32_registers::<S>() || rows <= 2 { MAX_VECTORS } else { 2 }
 }

@@ -98,6 +98,10 @@ fn every_element_has_the_bits_of_a_plain_loop() {
         [53, 8, 300],
         [53, 3, 9],
         [1601, 67, 17],
+        [6, 4131, 37],
+        [26, 100, 291],
+        [105, 1100, 3],
+        [900, 24, 259],
     ] {
         for transposed in [[false, true], [false, false], [true, false]] {
             at_each_level(|| {
@@ -120,7 +124,7 @@ fn the_number_of_threads_changes_no_bit() {
     }
 }
 
-/// The rows of a batch, which are too many for the skinny kernel.
+/// The rows of a batch, which are too many for the kernels of few rows.
 const BATCH: usize = MAX_ROWS + 6;
 
 /// Seeded values within ±`scale` / 2.
@@ -150,7 +154,9 @@ fn in_groups_of<T: Format>(rows: usize, a: &[T], b: MatmulOperand<'_>) -> Vec<f3
 fn check_weights<T: Format>(weights: matmul::Stored<'_>, values: &[f32], scale: f32) {
     let values: Vec<T> = converted(values);
     let plain = View::new(&values, weights.shape()).unwrap().into();
-    for (transposed, group_sizes) in [(true, &[1, MAX_ROWS, BATCH][..]), (false, &[BATCH - 1])] {
+    for (transposed, group_sizes) in
+        [(true, &[1, 7, MAX_ROWS, BATCH][..]), (false, &[3, BATCH - 1])]
+    {
         let b = MatmulOperand { stored: weights, transposed };
         let a = drawn::<T>(BATCH * b.shape()[0], scale);
         let expected = in_groups_of(BATCH, &a, MatmulOperand { stored: plain, transposed });
@@ -176,8 +182,8 @@ fn a_row_has_the_same_bits_alone_even_if_its_sums_underflow() {
     });
 }
 
-/// Two experts of seeded codes and scales, and the values of the second.
-fn drawn_packed(format: PackedFormat, [rows, cols]: [usize; 2]) -> (PackedWeights, Vec<f32>) {
+/// Two experts of seeded codes and scales.
+fn drawn_packed(format: PackedFormat, [rows, cols]: [usize; 2]) -> PackedWeights {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut weights = PackedWeights::zeros(&Context::cpu(), format, 2, [rows, cols]).unwrap();
     let not_nan = |code: u8| if code & 0x7F == 0x7F { 0 } else { code };
@@ -191,7 +197,13 @@ fn drawn_packed(format: PackedFormat, [rows, cols]: [usize; 2]) -> (PackedWeight
     if let Some(row_scales) = weights.row_scales_mut() {
         row_scales.into_slice().unwrap().fill_with(|| rng.f32());
     }
+    weights
+}
 
+/// Of the second expert, at each level.
+fn check_packed(weights: &PackedWeights, scale: f32) {
+    let format = weights.format();
+    let [rows, cols] = weights.shape();
     let value = |row: usize, col: usize| {
         let codes = weights.codes().row::<u8>(row);
         let code = if format.codes == PackedCodes::E4m3 {
@@ -203,14 +215,18 @@ fn drawn_packed(format: PackedFormat, [rows, cols]: [usize; 2]) -> (PackedWeight
         let group = col / format.group;
         let byte = weights.scales().row::<u8>(row)[group];
         let scale = match format.scales {
-            DType::F8E8M0 => 2f32.powi(i32::from(byte) - 127),
+            DType::F8E8M0 => 2f64.powi(i32::from(byte) - 127) as f32,
             DType::F8E4M3 => F8E4M3::from_bits(byte).to_f32(),
             _ => weights.scales().row::<f32>(row)[group],
         };
         code * scale * weights.row_scales().map_or(1.0, |scales| scales.row::<f32>(row)[0])
     };
-    let values = (0..rows * cols).map(|i| value(rows + i / cols, i % cols)).collect();
-    (weights, values)
+    let values = Vec::from_iter((0..rows * cols).map(|i| value(rows + i / cols, i % cols)));
+    let stack = PackedStack::of(weights);
+    at_each_level(|| {
+        check_weights::<f32>(stack.expert(1), &values, scale);
+        check_weights::<bf16>(stack.expert(1), &values, scale);
+    });
 }
 
 #[test]
@@ -226,13 +242,47 @@ fn a_row_has_the_same_bits_alone_in_every_packed_format() {
     ] {
         for shape in [[17, 1078], [67, 34]] {
             let format = PackedFormat { codes, scales, group, has_row_scales };
-            let (weights, values) = drawn_packed(format, shape);
-            let stack = PackedStack::of(&weights);
-            at_each_level(|| {
-                check_weights::<f32>(stack.expert(1), &values, 1.0);
-                check_weights::<bf16>(stack.expert(1), &values, 1.0);
-            });
+            check_packed(&drawn_packed(format, shape), 1.0);
         }
+    }
+}
+
+#[test]
+fn mxfp4_keeps_its_bits_at_the_ends_of_the_scales() {
+    let format = PackedFormat {
+        codes: PackedCodes::E2m1,
+        scales: DType::F8E8M0,
+        group: 32,
+        has_row_scales: false,
+    };
+    // A row has more scales than a cache line.
+    let mut weights = drawn_packed(format, [70, 2200]);
+    for (scales, scale) in [(2..6, 1e30), (1..3, 1e30), (0..9, 1e30), (248..253, 1e-30)] {
+        let bytes = weights.scales_mut().reinterpret::<u8>().unwrap().into_slice().unwrap();
+        let mut rng = fastrand::Rng::with_seed(2);
+        bytes.fill_with(|| rng.u8(scales.clone()));
+        check_packed(&weights, scale);
+    }
+}
+
+#[test]
+fn fp8_keeps_its_bits_where_rows_share_their_scales() {
+    for (group, cols) in [(128, 580), (256, 1028), (usize::MAX, 300), (128, 302)] {
+        let format = PackedFormat {
+            codes: PackedCodes::E4m3,
+            scales: DType::F32,
+            group,
+            has_row_scales: false,
+        };
+        let mut weights = drawn_packed(format, [150, cols]);
+        let across = weights.scales().cols();
+        let scales = weights.scales_mut().typed::<f32>().unwrap().into_slice().unwrap();
+        // The last row of the second panel has scales of its own.
+        scales[..across].iter_mut().for_each(|scale| *scale = scale.abs());
+        for row in (1..300).filter(|&row| row != 150 + 127) {
+            scales.copy_within(..across, row * across);
+        }
+        check_packed(&weights, 1.0);
     }
 }
 
@@ -261,4 +311,20 @@ fn only_the_bf16_instructions_take_subnormals_as_zeros() {
         let kept = if level_name(level()) == "AVX512BF16" { 0.0 } else { subnormal.to_f32() };
         assert_eq!(in_groups_of(1, &[subnormal], b), [1024.0 * kept]);
     });
+}
+
+#[test]
+fn a_nan_code_spoils_only_its_own_column() {
+    let ones = vec![bf16::ONE; 64 * 128];
+    let ctx = Context::cpu();
+    let mut weights =
+        PackedWeights::quantize_fp8(&ctx, View::new(&ones, [64, 128]).unwrap(), 1).unwrap();
+    let codes = weights.codes_mut().into_slice().unwrap();
+    codes[3 * 128 + 5] = 0x7F;
+    codes[40 * 128 + 126] = 0xFF;
+    let stack = PackedStack::of(&weights);
+    let b = MatmulOperand { stored: stack.expert(0), transposed: true };
+    let expected =
+        Vec::from_iter((0..64).map(|col| if col == 3 || col == 40 { f32::NAN } else { 128.0 }));
+    at_each_level(|| assert_same_bits(&in_groups_of(1, &ones[..128], b), &expected));
 }

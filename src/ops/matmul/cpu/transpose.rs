@@ -2,11 +2,17 @@
 
 use fearless_simd::prelude::*;
 
-use crate::device::cpu::{prefetch_bytes, vector};
+use crate::device::cpu::{LINE_BYTES, prefetch_bytes, vector};
 use crate::{Dyn, View};
 
 /// The most lanes that a vector has at any level.
 pub(super) const MAX_LANES: usize = 16;
+pub(super) const LINE_WORDS: usize = LINE_BYTES / 4;
+
+/// Room for a vector of any level.
+pub(super) type Lanes = [f32; MAX_LANES];
+/// The words of a cache line of some rows, with a lane for each row.
+pub(super) type Line = [Lanes; LINE_WORDS];
 
 /// Runs a block for each number below a constant of at most 16. Below the highest level of
 /// optimisation, loops this long are not unrolled, and their vectors would live in memory.
@@ -23,6 +29,23 @@ macro_rules! unroll {
     }};
 }
 pub(super) use unroll;
+
+/// Runs a block for each `$most` of some rows, with their number as a constant. For the rest it is the
+/// first of `$fewer` that covers them.
+macro_rules! by_rows {
+    ($row:ident, $ROWS:ident in $rows:expr, [$($fewer:literal)*] $most:literal => $body:block) => {
+        for $row in (0..$rows).step_by($most) {
+            $(if $rows - $row <= $fewer {
+                const $ROWS: usize = $fewer;
+                $body
+            } else)* {
+                const $ROWS: usize = $most;
+                $body
+            }
+        }
+    };
+}
+pub(super) use by_rows;
 
 /// A host matrix as bytes, from which squares of words are read.
 #[derive(Clone, Copy)]
@@ -68,7 +91,7 @@ impl<'a> Squares<'a> {
         let (start, stride) = if is_whole {
             (self.address(row, byte), self.stride)
         } else {
-            padded = self.padded(row, byte);
+            padded = self.padded(simd, row, byte);
             (padded.as_ptr().cast::<u8>(), size_of_val(&padded[0]))
         };
         let mut square = [S::f32s::splat(simd, 0.0); MAX_LANES];
@@ -81,16 +104,48 @@ impl<'a> Squares<'a> {
         transpose::<S>(square)
     }
 
-    #[inline(never)]
-    fn padded(&self, row: usize, byte: usize) -> [[u8; 4 * MAX_LANES]; MAX_LANES] {
-        let mut square = [[0; 4 * MAX_LANES]; MAX_LANES];
-        for (row, out) in (row..self.view.rows()).zip(&mut square) {
-            let bytes = self.view.row::<u8>(row).get(byte..).unwrap_or_default();
-            let len = bytes.len().min(out.len());
-            out[..len].copy_from_slice(&bytes[..len]);
+    /// The same for a whole line of each row, or what the rows have of it.
+    #[inline(always)]
+    pub fn read_line<S: Simd>(&self, simd: S, row: usize, line: usize, words: &mut Line) {
+        let bytes = (line * LINE_BYTES..self.row_bytes).step_by(S::u8s::LEN);
+        for (words, byte) in words.chunks_exact_mut(S::f32s::LEN).zip(bytes) {
+            if row < self.view.rows() {
+                let columns = self.columns(simd, row, byte);
+                unroll!(word < S::f32s::LEN => { columns[word].store_slice(&mut words[word][..S::f32s::LEN]) });
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn padded<S: Simd>(&self, simd: S, row: usize, byte: usize) -> [S::u8s; MAX_LANES] {
+        let mut square = [S::u8s::splat(simd, 0); MAX_LANES];
+        for (row, out) in (row..self.view.rows()).zip(&mut square[..S::f32s::LEN]) {
+            let bytes = &self.view.row::<u8>(row)[byte..];
+            *out = load_part(simd, &bytes[..bytes.len().min(S::u8s::LEN)]);
         }
         square
     }
+}
+
+/// At most a vector of bytes, with zeros behind.
+#[inline(always)]
+fn load_part<S: Simd>(simd: S, bytes: &[u8]) -> S::u8s {
+    #[cfg(target_arch = "x86_64")]
+    if const { S::u8s::LEN == 64 } && simd.level().as_avx512().is_some() {
+        let mask = u64::MAX.unbounded_shr(64 - bytes.len() as u32);
+        // SAFETY: the level has the instruction, which reads only what the mask names. A raw vector
+        // is plain bytes.
+        let loaded: [u8; 64] = unsafe {
+            std::mem::transmute(std::arch::x86_64::_mm512_maskz_loadu_epi8(
+                mask,
+                bytes.as_ptr().cast(),
+            ))
+        };
+        return vector(simd, &loaded, 0);
+    }
+    let mut out = S::u8s::splat(simd, 0);
+    out.as_mut_slice()[..bytes.len()].copy_from_slice(bytes);
+    out
 }
 
 /// Two rounds transpose each 4x4 part within its 128-bit block, where shuffles are cheapest. The
@@ -173,4 +228,15 @@ fn unzip_blocks<S: Simd>(a: S::f32s, b: S::f32s) -> (S::f32s, S::f32s) {
         );
     }
     unreachable!("at other levels a vector is one block")
+}
+
+/// Interleaves the bytes of each 128-bit block of `a` with those of the same block of `b`.
+#[inline(always)]
+pub(super) fn zip_bytes<S: Simd>(a: S::u8s, b: S::u8s) -> (S::u8s, S::u8s) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        return_shuffled!(a, b, as_avx512, __m512i, _mm512_unpacklo_epi8, _mm512_unpackhi_epi8);
+        return_shuffled!(a, b, as_avx2, __m256i, _mm256_unpacklo_epi8, _mm256_unpackhi_epi8);
+    }
+    a.interleave(b)
 }
