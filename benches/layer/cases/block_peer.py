@@ -27,7 +27,7 @@ MOST_BATCHED_BYTES = 2 << 30
 def seconds(
     device: str, work: Callable[[], object], best: float = float("inf")
 ) -> float:
-    """The median over a fifth of a second, unless the first run is long or far behind `best`."""
+    """The median over 0.3 seconds, unless the first run is long or far behind `best`."""
 
     def once() -> float:
         start = time.perf_counter()
@@ -37,11 +37,11 @@ def seconds(
         return time.perf_counter() - start
 
     first = once()
-    if first > 2 and (device == "cpu" or first > 3 * best):
+    if first > 4 and (device == "cpu" or first > 3 * best):
         return first
     second = once()
     return statistics.median(
-        [second] + [once() for _ in range(min(int(0.2 / second), 200))]
+        [second] + [once() for _ in range(min(int(0.3 / second), 500))]
     )
 
 

@@ -8,7 +8,7 @@ use fused_moe::{Context, DType, Matrix, bf16};
 use serde_json::json;
 
 use super::ours::seeded;
-use super::{LORA_RANK, Shape, Weights, Work, seconds};
+use super::{LORA_RANK, Shape, Weights, Work, time_runs};
 use crate::files::Real;
 use crate::peer::Python;
 
@@ -58,7 +58,7 @@ impl Machine {
 
         let from = seeded::<f32>(ctx, [if timed { 1 << 15 } else { 1 }, 4096], 1.0)?;
         let mut to = Matrix::zeros(ctx, from.shape())?;
-        let copy = seconds(|| Ok(ctx.copy(&from, &mut to).and_then(|()| ctx.wait())?))?;
+        let copy = least_seconds(|| Ok(ctx.copy(&from, &mut to).and_then(|()| ctx.wait())?))?;
         Ok(Self { copy_bytes: (8 * from.rows() * from.cols()) as f64 / copy, f32_flop, bf16_flop })
     }
 
@@ -88,10 +88,14 @@ impl Machine {
     }
 }
 
+fn least_seconds(work: impl FnMut() -> Result<()>) -> Result<f64> {
+    Ok(time_runs(1.0, work)?.into_iter().fold(f64::INFINITY, f64::min))
+}
+
 fn gemm_seconds<T: Real>(ctx: &Context, side: usize) -> Result<f64> {
     let x = seeded::<T>(ctx, [side, side], 1.0)?;
     let mut out = Matrix::<T>::zeros(ctx, x.shape())?;
-    seconds(|| {
+    least_seconds(|| {
         ops::grouped_gemm(ctx, &x, &x, Groups::whole(side), &mut out, Default::default())?;
         Ok(ctx.wait()?)
     })

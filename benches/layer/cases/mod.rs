@@ -72,16 +72,17 @@ impl Weights {
     }
 }
 
-/// The median seconds of `work`, over about a fifth of a second. A long first run is the only one.
-fn seconds(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+/// The seconds of each run of `work`, over about `span` seconds. A long first run is the only one.
+fn time_runs(span: f64, mut work: impl FnMut() -> Result<()>) -> Result<Vec<f64>> {
     let mut once = || {
         let start = Instant::now();
         work().map(|()| start.elapsed().as_secs_f64())
     };
     let first = once()?;
-    let repeats = if first > 2.0 { 0 } else { ((0.2 / first) as usize).clamp(1, 200) };
-    let times = (0..repeats).map(|_| once()).collect::<Result<Vec<_>>>()?;
-    Ok(if times.is_empty() { first } else { median(times.into_iter()) })
+    if first > 4.0 {
+        return Ok(vec![first]);
+    }
+    (0..((span / first) as usize).clamp(1, 500)).map(|_| once()).collect()
 }
 
 /// For each number of tokens: our seconds, and how many experts were chosen.
@@ -92,10 +93,10 @@ fn measure<T: crate::files::Real>(
     all_tokens: &[usize],
 ) -> Result<Vec<(f64, usize)>> {
     let mut layer = Layer::<T>::new(ctx, shape, work, weights, all_tokens[all_tokens.len() - 1])?;
-    // The first step also maps the gradients' memory.
-    layer.run(all_tokens[0])?;
-    let case =
-        |&tokens: &usize| Ok((seconds(|| layer.run(tokens))?, layer.chosen_experts(tokens)?));
+    let case = |&tokens: &usize| {
+        let times = time_runs(0.3, || layer.run(tokens))?;
+        Ok((median(times.into_iter()), layer.chosen_experts(tokens)?))
+    };
     all_tokens.iter().map(case).collect()
 }
 

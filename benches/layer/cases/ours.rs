@@ -91,8 +91,8 @@ impl<T: Real> Stack<T> {
             Work::Lora => &factors,
             _ => &[],
         };
-        let grads =
-            grads.iter().map(|&shape| Matrix::zeros(ctx, shape)).collect::<Result<_, _>>()?;
+        // Unlike zeros, these have their pages mapped before they are timed.
+        let grads = grads.iter().map(|&shape| seeded(ctx, shape, 1.0)).collect::<Result<_>>()?;
         Ok(Self { weights, lora, grads })
     }
 
