@@ -3,9 +3,7 @@
 use candle_core::{DType, Module, Result, Tensor};
 
 use super::autograd::{Gradients, record};
-use super::memory::{
-    Output, cast, expect_float, in_rows, leading, read, read_all, tensor_id, typed,
-};
+use super::memory::{Output, expect_float, in_rows, leading, read, read_all, tensor_id, typed};
 use super::storage::element_type;
 use super::{Ranks, RouterOptions, Routing, Weights, argument_error, context, ensure, ops};
 use crate::interop::{DynLayer, ExpertInputs, expect_same_tokens};
@@ -265,22 +263,17 @@ impl Stage {
         })?
     }
 
-    /// Has `add` sum the gradients that are needed in f32, and gives them in their tensors' types.
+    /// Has `write` make the gradients that are needed.
     fn gradients(
         &self,
         others: [&Tensor; 2],
-        add: impl FnOnce(Views<'_>, [View<'_, Dyn>; 2], ByRole<ViewMut<'_, f32>>) -> crate::Result<()>,
+        write: impl FnOnce(Views<'_>, [View<'_, Dyn>; 2], ByRole<ViewMut<'_, Dyn>>) -> crate::Result<()>,
     ) -> Result<Gradients> {
-        let zeros = self
-            .tracked()
-            .map(|(_, own)| Output::new(own.device(), DType::F32, own.shape())?.zeroed());
-        let mut sums = zeros.collect::<Result<Vec<_>>>()?;
-        let grads = self.tracked().zip(&mut sums).map(|((role, _), sum)| Ok((*role, sum.view()?)));
-        let grads = grads.collect::<Result<_>>()?;
-        self.read(others, |tensors, others| add(tensors, others, grads))?;
-        let cast =
-            self.tracked().zip(sums).map(|((_, own), sum)| cast(&sum.tensor()?, own.dtype()));
-        cast.map(|gradient| gradient.map(Some)).collect()
+        let mut outputs =
+            self.tracked().map(|(_, own)| Output::like(own)).collect::<Result<Vec<_>>>()?;
+        let grads = self.tracked().zip(&mut outputs).map(|((role, _), out)| (*role, out.untyped()));
+        self.read(others, |tensors, others| write(tensors, others, grads.collect()))?;
+        outputs.into_iter().map(|out| out.tensor().map(Some)).collect()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::context::{forget_fault, take_fault};
+use super::sums::sum_in_f32;
 use super::{Job, TensorId};
 use crate::comm::messages;
 use crate::error::ensure;
@@ -192,18 +193,21 @@ impl DynLayer {
         with_block!(self, block => block.logits(&self.ctx, &weights, x.typed()?, logits))
     }
 
-    /// **Adds** the gradients of [`logits`](Self::logits) to `dx` and `grads`, where there are buffers.
+    /// **Adds** the gradient of [`logits`](Self::logits) to any `dx`, and **writes** `grads`
+    /// as [`DynSaved::backward`] does.
     pub fn logits_bwd(
         &self,
         tensors: ByRole<View<'_, Dyn>>,
         [x, dlogits]: [View<'_, Dyn>; 2],
         dx: Option<ViewMut<'_, Dyn>>,
-        mut grads: ByRole<ViewMut<'_, f32>>,
+        grads: ByRole<ViewMut<'_, Dyn>>,
     ) -> Result<()> {
         let weights = self.weights(tensors, None);
-        with_block!(self, block => {
-            let dx = dx.map(ViewMut::typed).transpose()?;
-            block.logits_bwd(&self.ctx, &weights, x.typed()?, dlogits.typed()?, dx, &mut grads)
+        sum_in_f32(&self.ctx, grads, |sums| {
+            with_block!(self, block => {
+                let dx = dx.map(ViewMut::typed).transpose()?;
+                block.logits_bwd(&self.ctx, &weights, x.typed()?, dlogits.typed()?, dx, sums)
+            })
         })
     }
 
@@ -268,15 +272,16 @@ enum TypedSaved {
 }
 
 impl DynSaved {
-    /// **Writes** the gradients of the tokens `x` and of the routing weights, and **adds** to `grads`.
-    /// All ranks call it together, for the same forward pass.
+    /// **Writes** the gradients of the tokens `x`, of the routing weights, and of each tensor that has a
+    /// buffer in `grads`. One of bf16 gets a sum that was made in f32. All ranks call it together, for
+    /// the same forward pass.
     pub fn backward(
         &self,
         tensors: ByRole<View<'_, Dyn>>,
         [x, dout]: [View<'_, Dyn>; 2],
         dx: ViewMut<'_, Dyn>,
         dweights: ViewMut<'_, f32>,
-        mut grads: ByRole<ViewMut<'_, f32>>,
+        grads: ByRole<ViewMut<'_, Dyn>>,
     ) -> Result<()> {
         let DynLayer { ctx, job, block, .. } = &self.layer;
         let weights = self.layer.weights(tensors, self.fp8.as_ref());
@@ -293,7 +298,7 @@ impl DynSaved {
                     ($block:ident, $saved:ident) => {{
                         let gradients =
                             ExpertGradients { x: x.typed()?, dout: dout.typed()?, dx: dx.typed()?, dweights };
-                        $block.experts_bwd(ctx, comm, &weights, $saved, gradients, &mut grads)
+                        sum_in_f32(ctx, grads, |sums| $block.experts_bwd(ctx, comm, &weights, $saved, gradients, sums))
                     }};
                 }
                 match (block, &self.saved) {

@@ -24,6 +24,7 @@ mod loss;
 mod registry;
 mod router;
 mod state;
+mod sums;
 mod tensor;
 
 #[doc(inline)]

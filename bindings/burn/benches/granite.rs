@@ -1,5 +1,11 @@
-//! One MoE block of Granite's shape on Flex, forward and backward: ours beside plain Burn ops.
+//! One MoE block of Granite's shape on Flex, forward and backward: ours beside plain Burn ops, and
+//! beside the core.
 
+#[path = "../../../benches/common/core_step.rs"]
+mod core_step;
+#[allow(dead_code, reason = "the core's benchmarks use the rest")]
+#[path = "../../../benches/common/measure.rs"]
+mod measure;
 #[path = "../tests/burn/plain.rs"]
 mod plain;
 
@@ -10,6 +16,7 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{Device, Distribution, Gradients, Tensor};
 use fused_moe_burn::{MoeLayer, MoeLayerConfig};
 
+use measure::median;
 use plain::{Expert, run_experts};
 
 const EXPERTS: usize = 32;
@@ -57,12 +64,6 @@ fn seconds<R>(work: impl FnOnce() -> R) -> f64 {
     let start = Instant::now();
     drop(work());
     start.elapsed().as_secs_f64()
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 fn check(ours: &MoeLayer, plain: &PlainLayer, x: &Tensor<2>) -> Result<()> {
@@ -114,6 +115,23 @@ fn main() -> Result<()> {
         let own = 1e3 * median(rounds.iter().map(|times| times[1]));
         let ratio = median(rounds.iter().map(|times| times[0] / times[1]));
         println!("| {count} | {theirs:.0} | {own:.0} | {ratio:.2} |");
+    }
+
+    // The loss is a plain sum, which the core's turn also takes of the tokens.
+    core_step::print_header("Burn");
+    for count in [512, 2048, 8192] {
+        let x = tokens(count);
+        let sizes = [count, hidden, inner, EXPERTS, TOPK];
+        let mut step = core_step::core_step::<f32>(&fused_moe::Context::cpu(), sizes)?;
+        let mut core = || {
+            drop(x.clone().sum().backward());
+            step()
+        };
+        let mut binding = || {
+            drop(ours.forward(x.clone()).sum().backward());
+            Ok(())
+        };
+        core_step::compare(&format!("{count} tokens, f32"), 10, [&mut core, &mut binding])?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::backend::{Buffer, BufferMut};
 use crate::ensure;
 use crate::routing::{RouteOptions, Routed, RouterInputs, leading, narrow_ids};
 use crate::runner::Block;
-use crate::stage::Stage;
+use crate::stage::{Stage, gradients};
 
 /// The tokens and the block's tensors for one call.
 pub(crate) struct Pass {
@@ -111,13 +111,18 @@ impl Pass {
         let backward = move |dlogits: DispatchTensor| {
             let dlogits = backend.read("the logits' gradient", &dlogits)?;
             let mut dx = needs_dx.then(|| backend.allocate(x.shape(), x.dtype())).transpose()?;
-            let mut sums = stage.allocate_sums(&backend)?;
+            let mut grads = stage.allocate_grads(&backend)?;
             backend.run(|lease| {
                 let inputs = [x.view(lease)?, dlogits.view(lease)?];
                 let dx = dx.as_mut().map(|dx| dx.zeroed(lease)).transpose()?;
-                core.logits_bwd(stage.views(lease)?, inputs, dx, stage.zeroed(&mut sums, lease)?)
+                core.logits_bwd(
+                    stage.views(lease)?,
+                    inputs,
+                    dx,
+                    stage.lend_grads(&mut grads, lease)?,
+                )
             })?;
-            Ok([vec![dx.map(BufferMut::into_tensor)], stage.gradients(sums)].concat())
+            Ok([vec![dx.map(BufferMut::into_tensor)], gradients(grads)].concat())
         };
         let inputs = [vec![self.x.clone()], parameters].concat();
         self.record("the logits", inputs, logits.tensor(), backward)
@@ -172,18 +177,18 @@ impl Pass {
             let dy = backend.read("the output's gradient", &dy)?;
             let mut dx = backend.allocate(x.shape(), dtype)?;
             let mut dweights = backend.allocate(weights.shape(), DType::F32)?;
-            let mut sums = stage.allocate_sums(&backend)?;
+            let mut grads = stage.allocate_grads(&backend)?;
             backend.run(|lease| {
                 saved.backward(
                     stage.views(lease)?,
                     [x.view(lease)?, dy.view(lease)?],
                     dx.view_mut(lease)?,
                     dweights.typed_mut(lease)?,
-                    stage.zeroed(&mut sums, lease)?,
+                    stage.lend_grads(&mut grads, lease)?,
                 )
             })?;
             let first = vec![Some(dx.into_tensor()), Some(dweights.into_tensor())];
-            Ok([first, stage.gradients(sums)].concat())
+            Ok([first, gradients(grads)].concat())
         };
         let inputs = [vec![self.x.clone(), weights_node], parameters].concat();
         self.record("the experts", inputs, y.into_tensor(), backward)

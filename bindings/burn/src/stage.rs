@@ -1,8 +1,6 @@
 //! A block's tensors as operands, and the buffers for their gradients.
 
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Dispatch, DispatchTensor};
-use burn::tensor::DType;
+use burn::backend::DispatchTensor;
 use fused_moe::model::{ByRole, Role};
 use fused_moe::{Dyn, Result, View, ViewMut};
 
@@ -19,8 +17,8 @@ struct Operand {
     is_tracked: bool,
 }
 
-/// For each operand that is tracked, the f32 sum of its gradient.
-type Sums = Vec<Option<BufferMut>>;
+/// For each operand that is tracked, the buffer of its gradient.
+type Grads = Vec<Option<BufferMut>>;
 
 impl Stage {
     /// It also gives the same tensors as inputs of the node.
@@ -43,34 +41,30 @@ impl Stage {
         self.0.iter().map(|operand| Ok((operand.role, operand.buffer.view(lease)?))).collect()
     }
 
-    pub fn allocate_sums(&self, backend: &Backend) -> Result<Sums> {
-        let allocate = |operand: &Operand| backend.allocate(operand.buffer.shape(), DType::F32);
+    pub fn allocate_grads(&self, backend: &Backend) -> Result<Grads> {
+        let allocate =
+            |operand: &Operand| backend.allocate(operand.buffer.shape(), operand.buffer.dtype());
         self.0
             .iter()
             .map(|operand| operand.is_tracked.then(|| allocate(operand)).transpose())
             .collect()
     }
 
-    pub fn zeroed<'a>(
+    pub fn lend_grads<'a>(
         &self,
-        sums: &'a mut Sums,
+        grads: &'a mut Grads,
         lease: &'a Lease<'_>,
-    ) -> Result<ByRole<ViewMut<'a, f32>>> {
+    ) -> Result<ByRole<ViewMut<'a, Dyn>>> {
         let mut views = ByRole::default();
-        for (operand, sum) in self.0.iter().zip(sums) {
-            if let Some(sum) = sum {
-                views.insert(operand.role, sum.zeroed(lease)?.typed()?);
+        for (operand, grad) in self.0.iter().zip(grads) {
+            if let Some(grad) = grad {
+                views.insert(operand.role, grad.view_mut(lease)?);
             }
         }
         Ok(views)
     }
+}
 
-    /// Rounds each sum to its operand's type.
-    pub fn gradients(&self, sums: Sums) -> InputGradients {
-        let round = |(operand, sum): (&Operand, Option<BufferMut>)| match operand.buffer.dtype() {
-            DType::F32 => Some(sum?.into_tensor()),
-            dtype => Some(Dispatch::float_cast(sum?.into_tensor(), dtype.into())),
-        };
-        self.0.iter().zip(sums).map(round).collect()
-    }
+pub(crate) fn gradients(grads: Grads) -> InputGradients {
+    grads.into_iter().map(|grad| grad.map(BufferMut::into_tensor)).collect()
 }
