@@ -25,6 +25,7 @@ mod report;
 mod scale;
 mod stopwatch;
 mod sweep;
+mod tilings;
 mod untimed;
 
 use std::path::PathBuf;
@@ -55,9 +56,15 @@ enum Command {
     /// Times the ops at one size and at ten times it
     #[command(long_flag = "scale")]
     Scale(Pick),
-    /// Times the bulk ops on a GPU in each launch shape, and names the fastest
+    /// Times the bulk ops on a GPU in each launch shape, and the GEMMs in each tiling
     #[command(long_flag = "sweep")]
-    Sweep(Pick),
+    Sweep {
+        /// Writes the table of the fastest tilings, to replace src/ops/gemm/cuda/winners.csv
+        #[arg(long, conflicts_with = "filter")]
+        winners: Option<PathBuf>,
+        #[command(flatten)]
+        pick: Pick,
+    },
     /// Times the ops under criterion
     #[cfg(feature = "criterion")]
     #[command(long_flag = "criterion")]
@@ -128,7 +135,7 @@ fn main() -> Result<()> {
     match command {
         Some(Command::Compare(args)) => compare::run(&devices(Mode::Measure)?, &args),
         Some(Command::Scale(pick)) => scale::run(&devices(Mode::Measure)?, &pick),
-        Some(Command::Sweep(pick)) => sweep::run(&pick),
+        Some(Command::Sweep { winners, pick }) => sweep::run(&pick, winners.as_deref()),
         #[cfg(feature = "criterion")]
         Some(Command::Criterion(args)) => baselines::run(&devices(Mode::Measure)?, args),
         // `cargo test` does not pass `--bench`.

@@ -2,21 +2,22 @@
 //!
 //! A shape that means nothing to an op's kernel repeats its usual launch, and so shows the noise.
 
-use std::time::Duration;
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result};
 use fused_moe::Context;
 
 use crate::Pick;
 use crate::common::probe::Call;
 use crate::harness::Mode;
+use crate::measure::median;
 use crate::stopwatch::Stopwatch;
 use crate::table::bench::{Benchmark, Driver, Reach, run_all};
 use crate::table::models::Sizes;
 
 const ROUNDS: usize = 7;
 /// A shape wins only if it takes less than this share of the usual one's time.
-const CLEAR_LEAD: f64 = 0.99;
+const CLEAR_LEAD: f64 = 0.98;
 
 struct Sweep<'a> {
     ctx: &'a Context,
@@ -27,7 +28,8 @@ struct Sweep<'a> {
     cases: usize,
 }
 
-pub fn run(pick: &Pick) -> Result<()> {
+/// Without a filter, the GEMMs' tilings follow.
+pub fn run(pick: &Pick, winners: Option<&Path>) -> Result<()> {
     let ctx = &Context::cuda(0)?;
     let timed = !ctx.device_name().contains("simulator");
     let shapes = Vec::from_iter((0..).map_while(|number| ctx.set_launch_shape(number)));
@@ -46,7 +48,9 @@ pub fn run(pick: &Pick) -> Result<()> {
     }
     pick.expect_some(sweep.cases)?;
     println!("\nSwept {} ops in {} shapes.", sweep.cases, sweep.shapes.len());
-    Ok(())
+    drop(sweep);
+    ctx.set_launch_shape(0);
+    if pick.filter.as_str().is_empty() { crate::tilings::run(ctx, timed, winners) } else { Ok(()) }
 }
 
 impl Driver for Sweep<'_> {
@@ -55,32 +59,46 @@ impl Driver for Sweep<'_> {
     }
 
     fn measure(&mut self, name: &str, _: Benchmark, call: &mut Call<'_>) -> Result<()> {
-        // The shapes take turns, so that a drifting clock treats them alike.
-        let mut times = vec![Vec::new(); self.shapes.len()];
-        for _ in 0..if self.stopwatch.is_some() { ROUNDS } else { 1 } {
-            for (number, times) in times.iter_mut().enumerate() {
-                ensure!(self.ctx.set_launch_shape(number).is_some());
-                match &mut self.stopwatch {
-                    Some(stopwatch) => times.push(stopwatch.time(&mut *call)?),
-                    None => call().and_then(|()| self.ctx.wait())?,
-                }
-            }
-        }
+        let choose = |number| self.ctx.set_launch_shape(number);
+        let times = medians(self.ctx, self.stopwatch.as_mut(), choose, call)?;
         self.cases += 1;
+        let (cells, best) = winner(&times);
         match self.stopwatch {
-            Some(_) => println!("| {name} | {} |", verdict(&self.shapes, times)),
+            Some(_) => {
+                println!("| {name} | {:.1} | {cells} | {} |", times[0] * 1e6, self.shapes[best])
+            }
             None => println!("| {name} |{} none: not timed |", " ran |".repeat(times.len())),
         }
         Ok(())
     }
 }
 
-fn verdict(shapes: &[&str], mut times: Vec<Vec<Duration>>) -> String {
-    times.iter_mut().for_each(|times| times.sort());
-    let medians = Vec::from_iter(times.iter().map(|times| times[ROUNDS / 2].as_secs_f64()));
-    let ratios = Vec::from_iter(medians[1..].iter().map(|median| median / medians[0]));
-    let leaders = ratios.iter().zip(&shapes[1..]).filter(|&(&ratio, _)| ratio < CLEAR_LEAD);
-    let winner = leaders.min_by(|a, b| a.0.total_cmp(b.0)).map_or(shapes[0], |(_, name)| name);
-    let ratios = Vec::from_iter(ratios.iter().map(|ratio| format!("{ratio:.3}")));
-    format!("{:.1} | {} | {winner}", medians[0] * 1e6, ratios.join(" | "))
+/// The seconds of `call` in each form that `choose` has a name for. Without a stopwatch, each runs once
+/// and takes 1.
+pub fn medians(
+    ctx: &Context,
+    mut stopwatch: Option<&mut Stopwatch<'_>>,
+    choose: impl Fn(usize) -> Option<&'static str>,
+    call: &mut Call<'_>,
+) -> Result<Vec<f64>> {
+    let mut times = Vec::from_iter((0..).map_while(&choose).map(|_| Vec::new()));
+    // The forms take turns, so that a drifting clock treats them alike.
+    for _ in 0..if stopwatch.is_some() { ROUNDS } else { 1 } {
+        for (number, times) in times.iter_mut().enumerate() {
+            choose(number).context("the form has gone")?;
+            times.push(match &mut stopwatch {
+                Some(stopwatch) => stopwatch.time(&mut *call)?.as_secs_f64(),
+                None => call().and_then(|()| ctx.wait()).map(|()| 1.0)?,
+            });
+        }
+    }
+    Ok(times.into_iter().map(|times| median(times.into_iter())).collect())
+}
+
+/// The times over the first one as cells of a table, and the number of the fastest if it has a clear
+/// lead, or else 0.
+pub fn winner(times: &[f64]) -> (String, usize) {
+    let cells = Vec::from_iter(times[1..].iter().map(|time| format!("{:.3}", time / times[0])));
+    let leaders = (1..times.len()).filter(|&number| times[number] < CLEAR_LEAD * times[0]);
+    (cells.join(" | "), leaders.min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0))
 }

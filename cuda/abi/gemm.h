@@ -68,14 +68,15 @@ enum EpilogueKind {
 };
 
 // Group g has counts[g] rows from offsets[g] on, or without counts all up to offsets[g + 1].
-// Without offsets, `uniform_groups` groups from `first_uniform_group` on have `uniform_rows` each.
-// With offsets, only the rows from `window_begin` up to `window_end` count.
+// Without offsets, `uniform_groups` groups from `first_group` on have `uniform_rows` each.
+// With offsets, only the rows from `window_begin` up to `window_end` count, and reports number the
+// groups from `first_group` on.
 struct GroupsArg {
   const int32_t* offsets;
   const int32_t* counts;
   int32_t groups;
   int32_t rows;
-  int32_t first_uniform_group;
+  int32_t first_group;
   int32_t uniform_groups;
   int32_t uniform_rows;
   int32_t window_begin;
@@ -167,7 +168,7 @@ struct GemmParams {
   int32_t right_end;
   // The passes along k, one for each pair of components: 1, unless an operand is split.
   int32_t passes;
-  // Of the mma.sync kernels: 2 or 3.
+  // Of the mma.sync kernels: 2 to 4.
   int32_t stages;
   // Bits of the groups that get no weight gradient, and have no place in the output.
   uint32_t frozen[kMaxExperts / 32];

@@ -1,4 +1,4 @@
-// The forward GEMM of packed weights for few rows, as in decoding. The usual tiles would be too few
+// The forward GEMM of bf16 tokens for few rows, as in decoding. The usual tiles would be too few
 // to fill the GPU, and each would wait for its loads in every step. Here a warp takes 8 columns
 // through all of k, with the next 256 of k on their way. It makes the mma.sync calls of mma.cuh in
 // the same order, so a row has the same bits. Bound by widening the weights, or by reading them.
@@ -6,7 +6,24 @@
 
 #include "mma.cuh"
 
-template <EpilogueKind kEpilogue>
+// What PackedRun is for packed weights. Rows end on half a run or a whole one.
+class PlainRun {
+ public:
+  DEVICE void load(const GemmOperand& x, int32_t row, int32_t col) {
+    const uint4* const packs = reinterpret_cast<const uint4*>(element<uint16_t>(x.matrix, row, col));
+    packs_[0] = __ldg(packs);
+    if (col + kVecCols < x.cols) packs_[1] = __ldg(packs + 1);
+  }
+
+  DEVICE void widen(const PackedArg&, uint32_t (&out)[kPackedRun / 2]) const {
+    memcpy(out, packs_, sizeof(out));
+  }
+
+ private:
+  uint4 packs_[2] = {};
+};
+
+template <EpilogueKind kEpilogue, class Run>
 class FewRowsTile {
  public:
   DEVICE FewRowsTile(const GemmParams& p, const GemmTile& tile) : p_(p), tile_(tile) {
@@ -48,7 +65,7 @@ class FewRowsTile {
   static_assert(kFewRows == 2 * kTileThreads / kWarpSize && kFewRowsCols == 2 * kSpanCols);
 
   struct Chunk {
-    PackedRun runs[kSteps];
+    Run runs[kSteps];
   };
 
   DEVICE bool is_gated() const { return pairs_halves(p_, kEpilogue); }
@@ -75,7 +92,7 @@ class FewRowsTile {
   }
 
   // The weights pass through the warp's own `box`, which puts them as mma.sync takes them.
-  DEVICE void add_step(const PackedRun& run, uint32_t tokens, uint8_t* box) {
+  DEVICE void add_step(const Run& run, uint32_t tokens, uint8_t* box) {
     uint32_t words[kPackedRun / 2];
     run.widen(p_.b.packed, words);
     __syncwarp();
@@ -132,7 +149,7 @@ class FewRowsTile {
 };
 
 // A block takes one tile.
-template <EpilogueKind kEpilogue>
+template <EpilogueKind kEpilogue, class Run>
 DEVICE void gemm_few_rows(const GemmParams& p) {
   const uint32_t cols = pairs_halves(p, kEpilogue) ? kSpanCols : kFewRowsCols;
   const uint32_t across = ceil_div(p.n, cols);
@@ -142,5 +159,5 @@ DEVICE void gemm_few_rows(const GemmParams& p) {
   const int32_t m = item.rows.begin + (blockIdx.x / across - item.items_before) * kFewRows;
   const int32_t n = blockIdx.x % across * cols;
   const GemmTile tile = {item.group, m, min(m + kFewRows, item.rows.begin + item.rows.count), n};
-  FewRowsTile<kEpilogue>(p, tile).run();
+  FewRowsTile<kEpilogue, Run>(p, tile).run();
 }

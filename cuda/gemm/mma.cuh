@@ -1,5 +1,5 @@
 // The GEMM of sm_80 and later. One block of eight warps stays on each multiprocessor. All warps
-// copy by cp.async into as many stages as the GPU has room for, and all multiply by mma.sync. Bound
+// copy by cp.async into two to four stages, and all multiply by mma.sync. Bound
 // by the tensor cores, or where FP8 or packed weights must be widened, by that.
 #pragma once
 
@@ -158,8 +158,10 @@ DEVICE void mainloop(const GemmParams& p, const GemmTile& tile, WarpMma<Traits>&
     const StepLoader<Traits, kTileThreads> loader(p, tile, min(ahead, steps - 1));
     if (p.stages == 2) {
       cp_async_wait<0>();
-    } else {
+    } else if (p.stages == 3) {
       cp_async_wait<1>();
+    } else {
+      cp_async_wait<2>();
     }
     __syncthreads();
 

@@ -61,7 +61,7 @@ struct GroupRows {
 DEVICE GroupRows rows_of_group(const GroupsArg& groups, int32_t group) {
   if (group >= groups.groups) return {0, 0};
   if (!groups.offsets) {
-    const int32_t uniform = group - groups.first_uniform_group;
+    const int32_t uniform = group - groups.first_group;
     if (uniform < 0 || uniform >= groups.uniform_groups) return {0, 0};
     const int32_t begin = uniform * groups.uniform_rows;
     return {begin, min(groups.uniform_rows, groups.rows - begin)};
@@ -73,7 +73,9 @@ DEVICE GroupRows rows_of_group(const GroupsArg& groups, int32_t group) {
   begin = min(max(begin, groups.window_begin), groups.window_end);
   end = min(max(end, groups.window_begin), groups.window_end);
   if (0 <= begin && begin <= end && end <= groups.rows) return {begin, end - begin};
-  if (blockIdx.x == 0) report(groups.fault, kFaultBadGroup, group, 0, groups.rows);
+  if (blockIdx.x == 0) {
+    report(groups.fault, kFaultBadGroup, groups.first_group + group, 0, groups.rows);
+  }
   return {0, -1};
 }
 

@@ -1,6 +1,6 @@
 //! The choice of what computes a GPU's GEMMs.
 
-use super::{Context, lock};
+use super::{Context, Cuda, lock};
 use crate::{Error, ErrorKind, Result};
 
 const VARIABLE: &str = "FUSED_MOE_GEMM";
@@ -23,19 +23,28 @@ pub enum GemmBackend {
 }
 
 impl GemmBackend {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Wgmma => "wgmma",
+            Self::MmaSync => "mma",
+            Self::Cublas => "cublas",
+        }
+    }
+
     /// The backend that a new context has on a GPU of this architecture.
     pub(super) fn usual(arch: u32, has_wgmma: bool) -> Result<Self> {
         let named = std::env::var_os(VARIABLE).unwrap_or_default();
         let backend = match named.to_str() {
             Some("") if has_wgmma => Self::Wgmma,
             Some("") if (100..120).contains(&arch) => Self::Cublas,
-            Some("" | "mma") => Self::MmaSync,
-            Some("wgmma") => Self::Wgmma,
-            Some("cublas") => Self::Cublas,
-            _ => {
-                let message = format!("{VARIABLE} is {named:?}, expected wgmma, mma or cublas");
-                return Err(Error::new(ErrorKind::Argument, message));
-            }
+            Some("") => Self::MmaSync,
+            _ => [Self::Wgmma, Self::MmaSync, Self::Cublas]
+                .into_iter()
+                .find(|backend| named == backend.name())
+                .ok_or_else(|| {
+                    let message = format!("{VARIABLE} is {named:?}, expected wgmma, mma or cublas");
+                    Error::new(ErrorKind::Argument, message)
+                })?,
         };
         backend.expect_on(arch, has_wgmma).map_err(|error| error.about(VARIABLE))?;
         Ok(backend)
@@ -57,7 +66,7 @@ impl GemmBackend {
 impl Context {
     /// What computes this context's GEMMs. `None` on the CPU.
     pub fn gemm_backend(&self) -> Option<GemmBackend> {
-        self.as_cuda().map(|cuda| *lock(&cuda.gemm_backend))
+        self.as_cuda().map(Cuda::gemm_backend)
     }
 
     /// Chooses what computes the GEMMs of this context and its clones from now on.

@@ -66,7 +66,8 @@ pub(super) struct Gpu {
     /// The tensor-core kernels that have passed their self-test here, by their operands' type.
     pub tested_gemms: Mutex<HashSet<(GemmBackend, DType)>>,
     modules: HashMap<&'static str, sys::CUmodule>,
-    functions: Mutex<HashMap<Kernel, sys::CUfunction>>,
+    /// Each with the shared memory that it may take.
+    functions: Mutex<HashMap<Kernel, (sys::CUfunction, u32)>>,
 }
 
 // SAFETY: the driver lets any thread use module and function handles, and these are never unloaded.
@@ -174,11 +175,12 @@ impl Gpu {
         self.modules.contains_key(WGMMA_MODULE)
     }
 
-    /// The context must be current. A kernel that takes more than the usual shared memory must take
-    /// as much in every launch.
+    /// The context must be current.
     pub fn function(&self, kernel: Kernel, shared_bytes: u32) -> Result<sys::CUfunction> {
         let mut functions = lock(&self.functions);
-        if let Some(&function) = functions.get(&kernel) {
+        if let Some(&(function, most)) = functions.get(&kernel)
+            && shared_bytes <= most
+        {
             return Ok(function);
         }
         let name = CString::new(kernel.to_string()).ok();
@@ -198,7 +200,7 @@ impl Gpu {
                 .result()
                 .during(format_args!("giving {kernel} {shared_bytes} bytes of shared memory"))?;
         }
-        functions.insert(kernel, function);
+        functions.insert(kernel, (function, shared_bytes.max(USUAL_SHARED_BYTES)));
         Ok(function)
     }
 }

@@ -190,6 +190,15 @@ impl Cuda {
         lock(&self.gpu.tested_gemms)
     }
 
+    /// Such as 90.
+    pub fn arch(&self) -> u32 {
+        self.gpu.arch
+    }
+
+    pub fn gemm_backend(&self) -> GemmBackend {
+        *lock(&self.gemm_backend)
+    }
+
     /// The most shared memory that a block can have.
     pub fn shared_bytes(&self) -> u32 {
         self.gpu.shared_bytes

@@ -25,13 +25,25 @@ const CANDIDATES: [(&str, Candidate); 7] = [
     ("16 tiles", Candidate::Tiles(16)),
 ];
 
-/// The number of the candidate in use.
 #[derive(Default)]
-pub(crate) struct LaunchShape(AtomicUsize);
+pub(crate) struct LaunchShape {
+    /// The number of the one in use.
+    candidate: AtomicUsize,
+    /// One more than the number of a tiling that all GEMMs get, or 0.
+    gemm_tiling: AtomicUsize,
+}
 
 impl LaunchShape {
     fn candidate(&self) -> Candidate {
-        CANDIDATES[self.0.load(Relaxed)].1
+        CANDIDATES[self.candidate.load(Relaxed)].1
+    }
+
+    pub fn gemm_tiling(&self) -> Option<usize> {
+        self.gemm_tiling.load(Relaxed).checked_sub(1)
+    }
+
+    pub fn set_gemm_tiling(&self, number: Option<usize>) {
+        self.gemm_tiling.store(number.map_or(0, |number| number + 1), Relaxed);
     }
 
     /// The same warps in blocks of the chosen size, if the kernel does not mind.
@@ -60,7 +72,7 @@ impl Context {
     #[doc(hidden)]
     pub fn set_launch_shape(&self, number: usize) -> Option<&'static str> {
         let (name, _) = CANDIDATES.get(number)?;
-        self.as_cuda()?.shape.0.store(number, Relaxed);
+        self.as_cuda()?.shape.candidate.store(number, Relaxed);
         Some(name)
     }
 }

@@ -41,7 +41,7 @@ pub struct GroupsArg {
     pub counts: *const i32,
     pub groups: i32,
     pub rows: i32,
-    pub first_uniform_group: i32,
+    pub first_group: i32,
     pub uniform_groups: i32,
     pub uniform_rows: i32,
     pub window_begin: i32,

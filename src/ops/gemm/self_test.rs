@@ -1,6 +1,7 @@
 //! The self-test of the tensor-core kernels. A mistake that only hardware shows must be an error,
 //! so before its first use on a GPU, each kernel has to agree with the CPU on a small GEMM.
 
+use super::cuda::tiling::Tiling;
 use super::{
     ActivationGrad, DgradOptions, GemmOptions, Weights, WgradOptions, dgrad, forward,
     grouped_gemm_wgrad,
@@ -164,26 +165,32 @@ fn run_variants(ctx: &Context, dtype: DType) -> Result<Vec<TestOutput>> {
     const BF16_STEP: f32 = 1.0 / 128.0;
 
     let mut out = Matrix::<bf16>::scratch(ctx, [rows, WIDTH])?;
-    let linear = OperandMut::from(&mut out).erase();
-    forward(ctx, by_row.operand(), weights, groups, linear, GemmOptions::default())?;
-    note("the forward GEMM", widened(&out)?, BF16_STEP);
+    // The other GEMMs have only large tiles.
+    for tiling in [Tiling::Small, Tiling::USUAL].into_iter().skip(is_fp8.into()) {
+        tiling.force(ctx);
+        let linear = OperandMut::from(&mut out).erase();
+        forward(ctx, by_row.operand(), weights, groups, linear, GemmOptions::default())?;
+        note("the forward GEMM", widened(&out)?, BF16_STEP);
+
+        let options = GemmOptions::default().gather().activation(Activation::swiglu());
+        let mut activated = Matrix::<bf16>::scratch(ctx, [rows, WIDTH / 2])?;
+        if is_fp8 {
+            let mut codes = Quantized::<F8E4M3>::scratch(ctx, activated.shape(), row_blocks)?;
+            let out = OperandMut::from(&mut codes).erase();
+            forward(ctx, by_token.operand(), weights, groups, out, options)?;
+            ops::dequantize(ctx, &codes, &mut activated, Default::default())?;
+        } else {
+            let out = OperandMut::from(&mut activated).erase();
+            forward(ctx, by_token.operand(), weights, groups, out, options)?;
+        }
+        note("the activation", widened(&activated)?, if is_fp8 { 1.0 / 8.0 } else { BF16_STEP });
+        // The next kernels must not pass on these results.
+        ctx.fill(&mut activated, 0).and_then(|()| ctx.fill(&mut out, 0))?;
+    }
 
     let options = dgrad_options(DgradOptions::default());
     dgrad(ctx, by_row.operand(), dgrad_weights, groups, out.view_mut().erase(), options)?;
     note("dgrad", widened(&out)?, BF16_STEP);
-
-    let options = GemmOptions::default().gather().activation(Activation::swiglu());
-    let mut activated = Matrix::<bf16>::scratch(ctx, [rows, WIDTH / 2])?;
-    if is_fp8 {
-        let mut codes = Quantized::<F8E4M3>::scratch(ctx, activated.shape(), row_blocks)?;
-        let out = OperandMut::from(&mut codes).erase();
-        forward(ctx, by_token.operand(), weights, groups, out, options)?;
-        ops::dequantize(ctx, &codes, &mut activated, Default::default())?;
-    } else {
-        let out = OperandMut::from(&mut activated).erase();
-        forward(ctx, by_token.operand(), weights, groups, out, options)?;
-    }
-    note("the activation", widened(&activated)?, if is_fp8 { 1.0 / 8.0 } else { BF16_STEP });
 
     let mut dx = noise(ctx, [rows, 2 * WIDTH])?;
     let mut drow_weights = Matrix::<f32>::scratch(ctx, [rows, 1])?;

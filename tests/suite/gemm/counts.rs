@@ -10,12 +10,14 @@ use crate::common::{Outcome, Sim, setting, tests};
 
 tests! {
     sim: the_model_is_what_the_kernels_do;
-    no_device: real_shapes_keep_the_tensor_cores_busy;
+    no_device: real_shapes_keep_the_tensor_cores_busy, real_shapes_of_few_tokens_are_bound_by_memory;
 }
 
 const MULTIPROCESSORS: usize = 132;
 /// Of one multiprocessor in bf16.
 const FLOP_PER_CYCLE: f64 = 4096.0;
+/// What the GPU does in the time that its memory moves a byte.
+const FLOP_PER_BYTE: f64 = 295.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Counts {
@@ -166,35 +168,61 @@ fn routing(tokens: usize, experts: usize, topk: usize, skewed: bool) -> Vec<usiz
     counts
 }
 
+/// Of a step, as ratios.
+struct Efficiency {
+    useful: f64,
+    busiest: f64,
+    useful_flop_per_byte: f64,
+}
+
+fn efficiency(
+    name: &str,
+    [tokens, hidden, inner, experts, topk]: [usize; 5],
+    skewed: bool,
+) -> Efficiency {
+    let routing = routing(tokens, experts, topk, skewed);
+    let counts = model(&routing, hidden, inner);
+    let rows = tokens * topk;
+    let useful_flop = (18 * rows * hidden * inner) as f64;
+    let cycles = counts.flop as f64 / FLOP_PER_CYCLE;
+    let useful = useful_flop / counts.flop as f64;
+    let busiest = (counts.busiest_block_flop * MULTIPROCESSORS as u64) as f64 / counts.flop as f64;
+    // Each GEMM reads its operands once and writes its outputs; wgrad also reads the old ones.
+    let weights = 3 * routing.iter().filter(|&&rows| rows > 0).count() * hidden * inner;
+    let distinct = 2 * (4 * tokens * hidden + rows * (2 * hidden + 14 * inner) + 6 * weights);
+    let useful_flop_per_byte = useful_flop / distinct as f64;
+    if setting("FUSED_MOE_TEST_VERBOSE").is_some() {
+        println!(
+            "| {name}, {} | {:.1}% | {busiest:.2} | {:.0} | {:.0} | {useful_flop_per_byte:.1} |",
+            if skewed { "skewed" } else { "even" },
+            100.0 * useful,
+            counts.loaded_bytes as f64 / cycles,
+            counts.wgmma_shared_bytes as f64 / cycles,
+        );
+    }
+    Efficiency { useful, busiest, useful_flop_per_byte }
+}
+
 fn real_shapes_keep_the_tensor_cores_busy() -> Outcome {
-    for (name, [tokens, hidden, inner, experts, topk]) in
+    for (name, shape) in
         [("Coarse", [32768, 4096, 1024, 64, 4]), ("Fine", [24576, 1536, 256, 128, 8])]
     {
         for skewed in [false, true] {
-            let counts = model(&routing(tokens, experts, topk, skewed), hidden, inner);
-            let rows = tokens * topk;
-            let useful_flop = (18 * rows * hidden * inner) as f64;
-            let cycles = counts.flop as f64 / FLOP_PER_CYCLE;
-            let useful = useful_flop / counts.flop as f64;
-            let busiest =
-                (counts.busiest_block_flop * MULTIPROCESSORS as u64) as f64 / counts.flop as f64;
-            // Each GEMM reads its operands once and writes its outputs; wgrad also reads the old ones.
-            let weights = 3 * experts * hidden * inner;
-            let distinct =
-                2 * (4 * tokens * hidden + rows * (2 * hidden + 14 * inner) + 6 * weights);
-            if setting("FUSED_MOE_TEST_VERBOSE").is_some() {
-                println!(
-                    "| {name}, {} | {:.1}% | {busiest:.2} | {:.0} | {:.0} | {:.0} |",
-                    if skewed { "skewed" } else { "even" },
-                    100.0 * useful,
-                    counts.loaded_bytes as f64 / cycles,
-                    counts.wgmma_shared_bytes as f64 / cycles,
-                    useful_flop / distinct as f64,
-                );
-            }
+            let Efficiency { useful, busiest, .. } = efficiency(name, shape, skewed);
             let most_busy = if skewed { 1.4 } else { 1.05 };
             assert!(useful > 0.97 && busiest < most_busy, "{name}: {useful}, {busiest}");
         }
+    }
+    Ok(())
+}
+
+/// Their tiles are mostly padding, but even the busiest multiprocessor must wait for memory.
+fn real_shapes_of_few_tokens_are_bound_by_memory() -> Outcome {
+    for tokens in [1, 16, 512] {
+        let name = format!("Qwen3-30B, {tokens} tokens");
+        let found = efficiency(&name, [tokens, 2048, 768, 128, 8], false);
+        let paid_flop_per_byte = found.useful_flop_per_byte / found.useful * found.busiest;
+        assert!(paid_flop_per_byte < FLOP_PER_BYTE / 2.0, "{name}: {paid_flop_per_byte}");
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ mod draw;
 mod edges;
 mod matches;
 pub mod packed;
+pub mod tilings;
 
 use fused_moe::{Context, ErrorKind, GemmBackend};
 
@@ -15,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     edges::register(suite);
     packed::register(suite);
     counts::register(suite);
+    tilings::register(suite);
 }
 
 /// Runs `test` with each of these backends that the GPU has, or once on the CPU.

@@ -6,6 +6,7 @@ use fused_moe::PackedCodes::{E2m1, E4m3};
 use fused_moe::ops::{self, Activation, ActivationGrad, DgradOptions, GemmOptions, Groups};
 use fused_moe::{Context, ErrorKind, Matrix, PackedFormat, PackedWeights, View, bf16};
 
+use super::tilings::force;
 use super::{ALL_BACKENDS, OWN_KERNELS, on_backends};
 use crate::common::property::pick;
 use crate::common::{Array, Outcome, Sim, expect_error, skip, tests, tolerance, typed};
@@ -206,12 +207,13 @@ fn many_rows_have_the_bits_of_few(ctx: &Context) -> Outcome {
             all.chain([dweights.view().erase()]).map(read).collect::<Outcome<Vec<_>>>()
         };
         on_backends(ctx, OWN_KERNELS, || {
-            let launches = || Sim::find().map(|sim| sim.take_counters().launches);
-            let few = first_rows(FEW)?;
-            launches();
-            let (some, direct) = (first_rows(200)?, launches());
-            let (many, widened) = (first_rows(MANY)?, launches());
-            assert!(widened > direct || direct.is_none(), "nothing was widened");
+            let with = |tiling, rows| {
+                force(ctx, tiling);
+                first_rows(rows)
+            };
+            let few = with("16x64", FEW)?;
+            let some = with("128x256 in 3 stages", 200)?;
+            let many = with("widened", MANY)?;
             let differ = Vec::from_iter(
                 few.iter().cycle().zip(some.iter().chain(&many)).map(|(few, more)| few != more),
             );
@@ -226,6 +228,7 @@ fn large_stacks_are_widened_in_turns(ctx: &Context) -> Outcome {
     if Sim::find().is_some() {
         return Err(skip("the simulator would take minutes"));
     }
+    force(ctx, "widened");
     // Two of the three experts fit in a gibibyte of bf16.
     let [n, k] = [16384, 12288];
     let mut packed = PackedWeights::zeros(ctx, FORMATS[2], 3, [n, k])?;
@@ -243,6 +246,12 @@ fn large_stacks_are_widened_in_turns(ctx: &Context) -> Outcome {
     ops::grouped_gemm(ctx, &x, &packed, Groups::from_offsets(&offsets), &mut y, options)?;
     let wanted = |i: usize| ((k << (i / n / 100)) + i / n / 100 * n + i % n) as f32;
     anyhow::ensure!(y.to_vec(ctx)?.into_iter().eq((0..300 * n).map(wanted)));
+
+    let offsets = Matrix::from_slice(ctx, &[0, 100, 200, 301], [4, 1])?;
+    let groups = Groups::from_offsets(&offsets);
+    let result = ops::grouped_gemm(ctx, &x, &packed, groups, &mut y, Default::default());
+    let error = result.and_then(|()| ctx.wait()).expect_err("the last group is too long");
+    anyhow::ensure!(error.to_string().contains("group 2"), "{error}");
     Ok(())
 }
 

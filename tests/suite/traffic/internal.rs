@@ -10,6 +10,7 @@ use fused_moe::{Context, GemmBackend, Matrix, PackedWeights, bf16};
 
 use crate::common::{Outcome, Sim, tests};
 use crate::gemm::packed::FORMATS;
+use crate::gemm::tilings;
 use crate::table::Forms;
 use crate::table::traffic::{Job, MODELS};
 
@@ -85,6 +86,7 @@ fn operands_of_wgrad_move_once(ctx: &Context, sim: &Sim) -> Outcome {
 
 fn packed_weights_are_widened_once(ctx: &Context, sim: &Sim) -> Outcome {
     let [rows, side] = [128, 256];
+    tilings::force(ctx, "widened");
     let packed = PackedWeights::zeros(ctx, FORMATS[2], 1, [side, side])?;
     let x = Matrix::<bf16>::zeros(ctx, [rows, side])?;
     let mut out = Matrix::<bf16>::zeros(ctx, [rows, side])?;

@@ -1,6 +1,7 @@
 //! The arguments of a GEMM kernel, and the choice of that kernel.
 
 use super::super::{PACKED_CODES, abi, self_test_gemms};
+use super::tiling::Tiling;
 use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel, WGMMA_MODULE};
 use crate::error::ensure;
@@ -223,10 +224,17 @@ impl GemmLaunch {
     }
 
     /// The columns of the output in a tile of this many columns of sums.
-    pub(super) fn tile_outputs(&self, cols: u32) -> usize {
+    fn tile_outputs(&self, cols: u32) -> usize {
         let epilogue = &self.params.epilogue;
         let is_gated = epilogue.kind == abi::kActivation && epilogue.activation.is_gated != 0;
         cols as usize >> usize::from(is_gated)
+    }
+
+    /// Of a GEMM that tensor cores take.
+    fn suits_small_tiles(&self) -> bool {
+        let abi::GemmParams { b, epilogue, k, passes, .. } = &self.params;
+        let is_forward = b.type_ == abi::kBf16 && b.major == abi::kMajorK && *passes == 1;
+        is_forward && epilogue.out_type == abi::kBf16 && (*k as u32).is_multiple_of(abi::kVecCols)
     }
 
     /// The most tiles that any offsets can give.
@@ -248,10 +256,12 @@ impl GemmLaunch {
     /// The parameters must describe memory of `cuda`'s stream, in shapes that agree as
     /// `cuda/abi/gemm.h` says.
     pub unsafe fn run(mut self, cuda: &Cuda, op: Op<'_>, bytes: usize) -> Result<()> {
-        let may_widen = self.has_packed_weights() && self.variant().is_some();
+        let may_widen = self.has_packed_weights()
+            && self.variant().is_some()
+            && Tiling::of(cuda, &self.params) == Tiling::Widened;
         // SAFETY: the caller vouches for the parameters.
         unsafe {
-            match may_widen.then(|| self.room_to_widen(cuda, op)).flatten() {
+            match may_widen.then(|| self.room_to_widen(op)).flatten() {
                 Some(wide) => self.run_widened(cuda, op, wide, bytes),
                 None => self.run_once(cuda, op, bytes),
             }
@@ -297,9 +307,25 @@ impl GemmLaunch {
             self.operands[0].dtype
         };
         self_test_gemms(cuda, backend, dtype).map_err(|error| error.about(op))?;
+        let tiling = Tiling::of(cuda, &self.params);
         op.run(
             || Ok(bytes),
             |_| {
+                if tiling == Tiling::Small && self.suits_small_tiles() {
+                    let across =
+                        (self.params.n as usize).div_ceil(self.tile_outputs(abi::kFewRowsCols));
+                    let tiles = across * self.params.groups.most_tiles(abi::kFewRows);
+                    let stem = if self.has_packed_weights() {
+                        "gemm_few_rows_packed"
+                    } else {
+                        "gemm_few_rows"
+                    };
+                    let kernel = Kernel::variant("gemm_mma", stem, variant);
+                    let grid = Grid::blocks(tiles, abi::kTileThreads)?;
+                    // SAFETY: the caller vouches for the parameters, and `variant` for their
+                    // alignment.
+                    return unsafe { cuda.launch(kernel, grid, &self.params) };
+                }
                 if backend == GemmBackend::Wgmma {
                     let [a_map, b_map] = self.operands.map(|x| cuda.tensor_map(x, abi::kBoxRows));
                     let params = abi::WgmmaParams {
@@ -312,20 +338,12 @@ impl GemmLaunch {
                     let blocks = blocks.next_multiple_of(abi::kWgmmaClusterBlocks as usize);
                     let grid = Grid::blocks(blocks, abi::kWgmmaThreads)?
                         .with_shared_bytes(abi::kWgmmaSharedBytes);
-                    // SAFETY: the caller vouches for the parameters, and `variant` for their
-                    // alignment.
-                    return unsafe { cuda.launch(kernel, grid, &params) };
-                }
-                if let Some(grid) =
-                    self.has_packed_weights().then(|| self.few_rows_grid(cuda)).flatten()
-                {
-                    let kernel = Kernel::variant("gemm_mma", "gemm_few_rows", variant);
                     // SAFETY: as above.
-                    return unsafe { cuda.launch(kernel, grid?, &self.params) };
+                    return unsafe { cuda.launch(kernel, grid, &params) };
                 }
                 let scale_bytes = if dtype == DType::F8E4M3 { abi::kStageScaleBytes } else { 0 };
                 let stage_bytes = abi::kStageBytes + scale_bytes;
-                let stages = (cuda.shared_bytes() / stage_bytes).clamp(2, 3);
+                let stages = (cuda.shared_bytes() / stage_bytes).clamp(2, tiling.stages());
                 self.params.stages = stages as i32;
                 let grid = grid.with_shared_bytes(stages * stage_bytes);
                 // SAFETY: as above.
@@ -350,7 +368,7 @@ impl abi::GroupsArg {
             counts: std::ptr::null(),
             groups: uniform_groups,
             rows: rows as i32,
-            first_uniform_group: 0,
+            first_group: 0,
             uniform_groups,
             uniform_rows: uniform_rows as i32,
             window_begin: i32::MIN,

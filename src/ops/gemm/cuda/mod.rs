@@ -1,8 +1,9 @@
 //! The grouped GEMMs on our own kernels.
 
 mod launch;
-mod packed;
 pub(super) mod router;
+pub(super) mod tiling;
+mod widened;
 
 use launch::{GemmLaunch, KernelOperand, is_aligned, sum_gemm_partials, value_type};
 
@@ -43,7 +44,7 @@ impl Groups<'_> {
                 ..all(rows.min(plan.capacity()))
             },
             GroupBounds::SubBatch { group, .. } => abi::GroupsArg {
-                first_uniform_group: group.expert as i32,
+                first_group: group.expert as i32,
                 ..all(rows.min(group.rows.len()))
             },
         }

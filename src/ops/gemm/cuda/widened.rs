@@ -1,7 +1,5 @@
-//! Packed weights for few rows and for many. Few have a kernel with small tiles. With many, each tile
-//! would widen its weights again, so a kernel does it once for all, and the GEMM is that of bf16.
-//!
-//! The bits are the same either way, since `wgmma` and `mma.sync` sum bf16 alike.
+//! Packed weights for many rows. Each tile would widen its weights again, so a kernel does it once for
+//! all. The bits are the same either way, since `wgmma` and `mma.sync` sum bf16 alike.
 
 use super::abi;
 use super::launch::{GemmLaunch, KernelOperand};
@@ -9,36 +7,17 @@ use crate::device::Op;
 use crate::device::cuda::{Cuda, Grid, Kernel};
 use crate::{Matrix, Operand, Result, bf16};
 
-/// With more rows for each expert, the small tiles widen its weights too often.
-const FEW_ROWS: usize = 48;
-/// With fewer rows for each expert, writing and reading the wide copy takes longer than it saves.
-const LEAST_ROWS: usize = 96;
 /// The copy has as many experts at a time as fit in this many bytes.
 const MOST_BYTES: usize = 1 << 30;
 
 impl GemmLaunch {
-    /// The launch of the kernel for few rows, if it suits. The self-test gives it one of two GEMMs.
-    pub(super) fn few_rows_grid(&self, cuda: &Cuda) -> Option<Result<Grid>> {
-        let abi::GemmParams { groups, b, epilogue, n, .. } = &self.params;
-        let experts = if groups.offsets.is_null() { 1 } else { groups.groups as usize };
-        let suits = match cuda.is_self_test {
-            true => epilogue.kind == abi::kLinear,
-            false => (groups.rows as usize) < FEW_ROWS * experts,
-        };
-        let is_forward = b.major == abi::kMajorK && epilogue.out_type == abi::kBf16;
-        let across = (*n as usize).div_ceil(self.tile_outputs(abi::kFewRowsCols));
-        let tiles = across * groups.most_tiles(abi::kFewRows);
-        (suits && is_forward).then(|| Grid::blocks(tiles, abi::kTileThreads))
-    }
-
-    /// Scratch memory for the wide weights of some experts, if that pays and can be had.
-    pub(super) fn room_to_widen(&self, cuda: &Cuda, op: Op<'_>) -> Option<Matrix<bf16>> {
+    /// Scratch memory for the wide weights of some experts, if it can be had.
+    pub(super) fn room_to_widen(&self, op: Op<'_>) -> Option<Matrix<bf16>> {
         let abi::GemmParams { groups, b, .. } = &self.params;
         let [experts, rows, cols] = [groups.groups, b.group_rows, b.cols].map(|size| size as usize);
         let is_sub_batch = groups.offsets.is_null() && experts > 1;
         let at_once = MOST_BYTES / (2 * rows * cols);
-        let pays = groups.rows as usize >= LEAST_ROWS * experts && at_once > 0;
-        if !pays || is_sub_batch || cuda.is_self_test {
+        if at_once == 0 || is_sub_batch {
             return None;
         }
         let at_once = experts.div_ceil(experts.div_ceil(at_once));
@@ -69,6 +48,7 @@ impl GemmLaunch {
             };
             groups.offsets = skip(groups.offsets);
             groups.counts = skip(groups.counts);
+            groups.first_group = first;
             groups.groups = at_once.min(experts - first);
             let bias = &mut epilogue.bias;
             bias.data =
