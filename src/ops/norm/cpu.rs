@@ -1,15 +1,15 @@
 use rayon::prelude::*;
 
 use super::DIGITS;
+use crate::device::cpu::{LOOKAHEAD, prefetch_ahead, vectorize};
 use crate::ops::elementwise::par_chunks;
 use crate::{Result, View, ViewMut};
 
 const BINS: usize = 32;
+const MAGNITUDE: u32 = 0x7FFF_FFFF;
 
-/// Neighbours mostly share a bin. With a table for each of these, they do not wait for one another.
-const COPIES: usize = 4;
-
-/// Squares are made for this many elements at a time, which vectorises, and then sorted into bins.
+/// The elements of a batch nearly all fall in so many neighbouring bins, which are summed in vectors.
+const NEAR_BINS: usize = 3;
 const BATCH: usize = 256;
 
 pub(super) fn add(x: View<'_, f32>, mut digits: ViewMut<'_, u64>) -> Result<()> {
@@ -23,20 +23,13 @@ pub(super) fn add(x: View<'_, f32>, mut digits: ViewMut<'_, u64>) -> Result<()> 
 
 /// A chunk has far fewer than the 2²⁵ elements that would fill a bin.
 fn digits_of(x: &[u32]) -> [u64; DIGITS] {
-    let mut bins = [[0u64; COPIES]; BINS];
-    for x in x.chunks(BATCH) {
-        let mut squares = [0; BATCH];
-        crate::device::cpu::vectorize!(_simd => fill_squares(&mut squares, x));
-        for (x, squares) in x.chunks(COPIES).zip(squares.as_chunks::<COPIES>().0) {
-            for (copy, (bits, square)) in x.iter().zip(squares).enumerate() {
-                let bin = &mut bins[(bits >> 26) as usize % BINS][copy];
-                *bin = bin.wrapping_add(*square);
-            }
-        }
-    }
+    let mut bins = [0; BINS];
+    vectorize!(_simd => for batch in x.chunks(BATCH) {
+        prefetch_ahead(batch, BATCH, LOOKAHEAD);
+        add_batch(&mut bins, batch);
+    });
     let mut digits = [0; DIGITS];
-    for (bin, copies) in bins.iter().enumerate() {
-        let sum: u64 = copies.iter().sum();
+    for (bin, sum) in bins.into_iter().enumerate() {
         digits[bin] += sum & 0xFFFF_FFFF;
         digits[bin + 2] += sum >> 32;
     }
@@ -44,13 +37,41 @@ fn digits_of(x: &[u32]) -> [u64; DIGITS] {
 }
 
 #[inline(always)]
-fn fill_squares(squares: &mut [u64; BATCH], x: &[u32]) {
-    for (square, bits) in squares.iter_mut().zip(x) {
-        let bits = bits & 0x7FFF_FFFF;
-        let exponent = (bits >> 23).max(1);
-        let mantissa = u64::from(bits.wrapping_sub((exponent - 1) << 23));
-        *square = (mantissa * mantissa).wrapping_add(1 << 22) >> 23 << (exponent % 8 * 2);
+fn add_batch(bins: &mut [u64; BINS], x: &[u32]) {
+    let mut largest = 0;
+    // Zeros wrap around. They add nothing to any bin.
+    let mut below_least = u32::MAX;
+    for bits in x {
+        largest = largest.max(bits & MAGNITUDE);
+        below_least = below_least.min((bits & MAGNITUDE).wrapping_sub(1));
     }
+    let first = bin(largest).saturating_sub(NEAR_BINS as u64 - 1);
+    let mut sums = [0u64; NEAR_BINS];
+    for &bits in x {
+        for (place, sum) in sums.iter_mut().enumerate() {
+            let is_own = bin(bits) == first.wrapping_add(place as u64);
+            *sum = sum.wrapping_add(if is_own { square(bits) } else { 0 });
+        }
+    }
+    bins[first as usize..].iter_mut().zip(sums).for_each(|(bin, sum)| *bin += sum);
+    if bin(below_least) < first {
+        for &bits in x.iter().filter(|&&bits| bin(bits) < first) {
+            bins[bin(bits) as usize] += square(bits);
+        }
+    }
+}
+
+#[inline(always)]
+fn bin(bits: u32) -> u64 {
+    u64::from((bits & MAGNITUDE) >> 26)
+}
+
+/// In the units of its bin.
+#[inline(always)]
+fn square(bits: u32) -> u64 {
+    let exponent = ((bits & MAGNITUDE) >> 23).max(1);
+    let mantissa = u64::from((bits & MAGNITUDE).wrapping_sub((exponent - 1) << 23));
+    (mantissa * mantissa).wrapping_add(1 << 22) >> 23 << (exponent % 8 * 2)
 }
 
 pub(super) fn finish(all: View<'_, u64>, max_norm: f32, mut clip: ViewMut<'_, f32>) -> Result<()> {
@@ -73,3 +94,6 @@ pub(super) fn finish(all: View<'_, u64>, max_norm: f32, mut clip: ViewMut<'_, f3
     clip.row_mut(0).copy_from_slice(&[norm, (max_norm / (norm + 1e-6)).min(1.0)]);
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;
