@@ -2,8 +2,8 @@
 //! cuBLAS. See `docs/performance.md`.
 //!
 //! `cargo bench --bench layer -- cuda/fine` picks cases by a part of their names. Under `cargo test`
-//! each runs once and small, and only its results are compared. `cpu/cases` and `cuda/cases` are many,
-//! and are timed only when they are named.
+//! each runs once and small, and only its results are compared. The `cases` and the `trainer` of
+//! `cpu/` or `cuda/` are timed only when they are named.
 
 mod cases;
 mod cpu;
@@ -42,11 +42,16 @@ fn main() -> Result<()> {
     let timed = arguments.iter().any(|a| a == "--bench");
     let json = arguments.iter().find_map(|a| a.strip_prefix("--json=")).map(Path::new);
     let filter = arguments.iter().find(|a| !a.starts_with('-'));
-    if let Some(filter) = filter.filter(|filter| json.is_some() || filter.contains("/cases")) {
+    if let Some(filter) = filter.filter(|filter| {
+        json.is_some() || filter.contains("/cases") || filter.ends_with("/trainer")
+    }) {
         ensure!(
             !timed || !filter.starts_with("cuda") || !is_simulated(&Context::cuda(0)?),
             "the simulator is never timed"
         );
+        if json.is_none() && filter.ends_with("/trainer") {
+            return cases::trainer::run(filter, timed);
+        }
         return cases::run(filter, json, timed);
     }
     let is_picked = |name: &str| filter.is_none_or(|filter| name.contains(filter));
@@ -69,6 +74,7 @@ fn main() -> Result<()> {
     }
     if !timed && is_picked("cpu/cases") {
         cases::run("cpu", None, false)?;
+        cases::trainer::run("cpu", false)?;
     }
     if shapes.is_empty() && !is_picked(ranks::CASE) {
         return Ok(());

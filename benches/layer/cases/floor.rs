@@ -14,7 +14,7 @@ use crate::peer::Python;
 
 pub struct Machine {
     /// Read and written, in a second.
-    copy_bytes: f64,
+    pub copy_bytes: f64,
     f32_flop: f64,
     bf16_flop: f64,
 }

@@ -3,6 +3,7 @@
 
 mod floor;
 mod ours;
+pub mod trainer;
 
 use std::path::Path;
 use std::time::Instant;
@@ -31,6 +32,7 @@ const SHAPES: [Shape; 4] = [
     Shape { name: "qwen3-next", hidden: 2048, inner: 512, experts: 512, topk: 10 },
     Shape { name: "mixtral", hidden: 4096, inner: 14336, experts: 8, topk: 2 },
 ];
+const SMALL: Shape = Shape { name: "small", hidden: 128, inner: 128, experts: 4, topk: 2 };
 const TOKENS: [usize; 4] = [1, 16, 512, 8192];
 const LORA_RANK: usize = 8;
 /// A CPU takes no case of more FLOP than this.
@@ -100,11 +102,16 @@ fn measure<T: crate::files::Real>(
     all_tokens.iter().map(case).collect()
 }
 
+/// The device that a filter begins with.
+fn open(filter: &str) -> Result<Context> {
+    Ok(if filter.starts_with("cuda") { Context::cuda(0)? } else { Context::cpu() })
+}
+
 /// Times the cases whose names have `filter` in them, and writes them to `json` if there is one.
 /// Untimed, each runs once and small.
 pub fn run(filter: &str, json: Option<&Path>, timed: bool) -> Result<()> {
-    let device = if filter.starts_with("cuda") { "cuda" } else { "cpu" };
-    let ctx = if device == "cuda" { Context::cuda(0)? } else { Context::cpu() };
+    let ctx = open(filter)?;
+    let device = if ctx.is_cuda() { "cuda" } else { "cpu" };
     let threads = rayon::current_num_threads().to_string();
     let mut peer = Python::start(&ctx, include_str!("block_peer.py"), [threads])?;
     let machine = Machine::measure(&ctx, peer.as_mut(), timed)?;
@@ -124,9 +131,8 @@ pub fn run(filter: &str, json: Option<&Path>, timed: bool) -> Result<()> {
         println!("|---|--:|--:|--:|--:|--:|--:|");
     }
 
-    let small = [Shape { name: "small", hidden: 128, inner: 128, experts: 4, topk: 2 }];
     let mut rows = Vec::new();
-    for &shape in if timed { &SHAPES[..] } else { &small } {
+    for &shape in if timed { &SHAPES[..] } else { &[SMALL] } {
         for (name, work, weights) in CASES {
             let case = format!("{device}/cases/{}/{name}", shape.name);
             // In f32 the larger shapes and their gradients would take over 12 GiB.
