@@ -13,8 +13,8 @@ use crate::files::Real;
 use crate::peer::Python;
 
 pub struct Machine {
-    /// Read and written, in a second.
-    pub copy_bytes: f64,
+    /// What a copy reads and writes.
+    buffers: [Matrix<f32>; 2],
     f32_flop: f64,
     bf16_flop: f64,
 }
@@ -57,9 +57,24 @@ impl Machine {
         let bf16_flop = peak(DType::BF16, gemm_seconds::<bf16>(ctx, side)?)?;
 
         let from = seeded::<f32>(ctx, [if timed { 1 << 15 } else { 1 }, 4096], 1.0)?;
-        let mut to = Matrix::zeros(ctx, from.shape())?;
-        let copy = least_seconds(|| Ok(ctx.copy(&from, &mut to).and_then(|()| ctx.wait())?))?;
-        Ok(Self { copy_bytes: (8 * from.rows() * from.cols()) as f64 / copy, f32_flop, bf16_flop })
+        let to = seeded::<f32>(ctx, from.shape(), 1.0)?;
+        Ok(Self { buffers: [from, to], f32_flop, bf16_flop })
+    }
+
+    /// Does `work` between two copies, and also gives the bytes that the faster moves in a second. A
+    /// shared machine's memory changes its speed within seconds.
+    pub fn between_copies<R>(
+        &mut self,
+        ctx: &Context,
+        work: impl FnOnce() -> Result<R>,
+    ) -> Result<(R, f64)> {
+        let [from, to] = &mut self.buffers;
+        let bytes = (8 * from.rows() * from.cols()) as f64;
+        let mut copy =
+            || least_seconds(0.02, || Ok(ctx.copy(&*from, &mut *to).and_then(|()| ctx.wait())?));
+        let before = copy()?;
+        let result = work()?;
+        Ok((result, bytes / before.min(copy()?)))
     }
 
     /// In seconds, where the tokens have `chosen` experts between them.
@@ -70,6 +85,7 @@ impl Machine {
         weights: Weights,
         tokens: usize,
         chosen: usize,
+        copy_speed: f64,
     ) -> f64 {
         let weight_bytes = match weights {
             Weights::F32 => 4.0,
@@ -84,18 +100,18 @@ impl Machine {
         let bytes = (chosen * 3 * shape.hidden * shape.inner) as f64 * per_weight
             + directions * rows as f64;
         let peak = if weights == Weights::F32 { self.f32_flop } else { self.bf16_flop };
-        flop(shape, work, tokens) / peak + bytes / self.copy_bytes
+        flop(shape, work, tokens) / peak + bytes / copy_speed
     }
 }
 
-fn least_seconds(work: impl FnMut() -> Result<()>) -> Result<f64> {
-    Ok(time_runs(1.0, work)?.into_iter().fold(f64::INFINITY, f64::min))
+fn least_seconds(span: f64, work: impl FnMut() -> Result<()>) -> Result<f64> {
+    Ok(time_runs(span, work)?.into_iter().fold(f64::INFINITY, f64::min))
 }
 
 fn gemm_seconds<T: Real>(ctx: &Context, side: usize) -> Result<f64> {
     let x = seeded::<T>(ctx, [side, side], 1.0)?;
     let mut out = Matrix::<T>::zeros(ctx, x.shape())?;
-    least_seconds(|| {
+    least_seconds(1.0, || {
         ops::grouped_gemm(ctx, &x, &x, Groups::whole(side), &mut out, Default::default())?;
         Ok(ctx.wait()?)
     })
@@ -103,11 +119,7 @@ fn gemm_seconds<T: Real>(ctx: &Context, side: usize) -> Result<f64> {
 
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [copy, f32_flop, bf16_flop] =
-            [self.copy_bytes, self.f32_flop, self.bf16_flop].map(|x| x / 1e9);
-        write!(
-            f,
-            "A copy moves {copy:.1} GB/s, and a GEMM does {f32_flop:.0} GFLOP/s in f32 and {bf16_flop:.0} in bf16"
-        )
+        let [f32_flop, bf16_flop] = [self.f32_flop, self.bf16_flop].map(|x| x / 1e9);
+        write!(f, "A GEMM does {f32_flop:.0} GFLOP/s in f32 and {bf16_flop:.0} in bf16")
     }
 }

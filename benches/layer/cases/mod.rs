@@ -87,17 +87,23 @@ fn time_runs(span: f64, mut work: impl FnMut() -> Result<()>) -> Result<Vec<f64>
     (0..((span / first) as usize).clamp(1, 500)).map(|_| once()).collect()
 }
 
-/// For each number of tokens: our seconds, and how many experts were chosen.
+/// For each number of tokens: our seconds, and those of the floor.
 fn measure<T: crate::files::Real>(
     ctx: &Context,
+    machine: &mut Machine,
     shape: Shape,
     (work, weights): (Work, Weights),
     all_tokens: &[usize],
-) -> Result<Vec<(f64, usize)>> {
+) -> Result<Vec<[f64; 2]>> {
     let mut layer = Layer::<T>::new(ctx, shape, work, weights, all_tokens[all_tokens.len() - 1])?;
     let case = |&tokens: &usize| {
-        let times = time_runs(0.3, || layer.run(tokens))?;
-        Ok((median(times.into_iter()), layer.chosen_experts(tokens)?))
+        let (times, copy_speed) =
+            machine.between_copies(ctx, || time_runs(0.3, || layer.run(tokens)))?;
+        let chosen = layer.chosen_experts(tokens)?;
+        Ok([
+            median(times.into_iter()),
+            machine.floor(shape, work, weights, tokens, chosen, copy_speed),
+        ])
     };
     all_tokens.iter().map(case).collect()
 }
@@ -114,7 +120,7 @@ pub fn run(filter: &str, json: Option<&Path>, timed: bool) -> Result<()> {
     let device = if ctx.is_cuda() { "cuda" } else { "cpu" };
     let threads = rayon::current_num_threads().to_string();
     let mut peer = Python::start(&ctx, include_str!("block_peer.py"), [threads])?;
-    let machine = Machine::measure(&ctx, peer.as_mut(), timed)?;
+    let mut machine = Machine::measure(&ctx, peer.as_mut(), timed)?;
     println!(
         "\nThe layer's cases on {}{}",
         ctx.device_name(),
@@ -146,8 +152,10 @@ pub fn run(filter: &str, json: Option<&Path>, timed: bool) -> Result<()> {
             let all_tokens =
                 Vec::from_iter(TOKENS.into_iter().take(if timed { 4 } else { 1 }).filter(fits));
             let ours = match weights {
-                Weights::F32 => measure::<f32>(&ctx, shape, (work, weights), &all_tokens),
-                _ => measure::<bf16>(&ctx, shape, (work, weights), &all_tokens),
+                Weights::F32 => {
+                    measure::<f32>(&ctx, &mut machine, shape, (work, weights), &all_tokens)
+                }
+                _ => measure::<bf16>(&ctx, &mut machine, shape, (work, weights), &all_tokens),
             };
             ctx.release_scratch();
             let theirs = match &mut peer {
@@ -159,9 +167,7 @@ pub fn run(filter: &str, json: Option<&Path>, timed: bool) -> Result<()> {
                 }
                 _ => vec![None; all_tokens.len()],
             };
-            for ((tokens, (ours, chosen)), theirs) in all_tokens.into_iter().zip(ours?).zip(theirs)
-            {
-                let floor = machine.floor(shape, work, weights, tokens, chosen);
+            for ((tokens, [ours, floor]), theirs) in all_tokens.into_iter().zip(ours?).zip(theirs) {
                 let [ms, floor_ms] = [ours, floor].map(|seconds| 1e3 * seconds);
                 let peer_ms = theirs.map(|seconds| 1e3 * seconds);
                 let beside = peer_ms

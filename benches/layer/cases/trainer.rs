@@ -79,16 +79,17 @@ pub fn run(filter: &str, is_timed: bool) -> Result<()> {
     let (shape, all_tokens, steps) =
         if is_timed { (SHAPES[0], &[16, 512, 8192][..], 7) } else { (SMALL, &[4][..], 0) };
     let elements = shape.experts * shape.hidden * (3 * shape.inner + 1);
-    let floor =
-        (OPTIMIZER_BYTES * elements) as f64 / Machine::measure(&ctx, None, is_timed)?.copy_bytes;
+    let mut machine = Machine::measure(&ctx, None, is_timed)?;
     println!("\nTraining on {}{}\n", ctx.device_name(), if is_timed { "" } else { ", not timed" });
     println!("| Tokens | Ranks | Passes, ms | Over one rank's | Optimizer, ms | Over its floor |");
     println!("|--:|--:|--:|--:|--:|--:|");
     for &tokens in all_tokens {
         let mut alone = None;
         for ranks in [1, 2, 4] {
-            let times =
-                ThreadComm::run(ranks, |comm| train(&open(filter)?, comm, shape, tokens, steps))?;
+            let (times, copy_speed) = machine.between_copies(&ctx, || {
+                ThreadComm::run(ranks, |comm| train(&open(filter)?, comm, shape, tokens, steps))
+            })?;
+            let floor = (OPTIMIZER_BYTES * elements) as f64 / copy_speed;
             let [passes, update] = times[0];
             let figures =
                 [1e3 * passes, passes / *alone.get_or_insert(passes), 1e3 * update, update / floor];
