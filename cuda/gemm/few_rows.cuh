@@ -10,7 +10,8 @@
 class PlainRun {
  public:
   DEVICE void load(const GemmOperand& x, int32_t row, int32_t col) {
-    const uint4* const packs = reinterpret_cast<const uint4*>(element<uint16_t>(x.matrix, row, col));
+    const uint4* const packs =
+        reinterpret_cast<const uint4*>(element<uint16_t>(x.matrix, row, col));
     packs_[0] = __ldg(packs);
     if (col + kVecCols < x.cols) packs_[1] = __ldg(packs + 1);
   }
