@@ -22,7 +22,6 @@ pub(super) fn sum_in_f32(
         sums.insert(*role, sum.view_mut());
     }
     add(&mut sums)?;
-    drop(sums);
     narrow.into_iter().try_for_each(|(_, sum, grad)| ops::cast(ctx, &sum, grad))
 }
 
