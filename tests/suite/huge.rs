@@ -7,13 +7,13 @@ use fused_moe::ops::{self, GemmOptions, PlanOptions, SwigluGrads, WgradOptions, 
 use fused_moe::{Context, Element, Matrix, View, ViewMut, bf16};
 
 use crate::common::ops::{Backward, Gated, Ops, Reference, Routing, SwigluResults};
-use crate::common::{Array, Outcome, Sim, tests, tolerance};
+use crate::common::{Array, Outcome, Sim, skip, tests, tolerance};
 use crate::gemm::{OWN_KERNELS, on_backends};
 use crate::random::{floats, signed};
 
 tests! {
-    huge: dispatch_and_subbatch, swiglu, zip_bwd, swiglu_bwd, gemms;
-    sim: gemms_beyond_the_reach_of_tensor_cores;
+    huge: dispatch_and_subbatch, swiglu, zip_bwd, swiglu_bwd, gemms,
+        gemms_beyond_the_reach_of_tensor_cores;
 }
 
 /// The last block of 128 rows has a single one.
@@ -97,7 +97,8 @@ fn gemms(ctx: &Context) -> Outcome {
     gemms_on_rows_a_gibibyte_apart(ctx, 41)
 }
 
-fn gemms_beyond_the_reach_of_tensor_cores(ctx: &Context, _: &Sim) -> Outcome {
+fn gemms_beyond_the_reach_of_tensor_cores(ctx: &Context) -> Outcome {
+    Sim::find().ok_or_else(|| skip("a GPU would need 66 GiB"))?;
     gemms_on_rows_a_gibibyte_apart(ctx, 66)
 }
 
