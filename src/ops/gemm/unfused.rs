@@ -250,7 +250,8 @@ pub(super) fn wgrad(op: Op<'_>, gemm: Wgrad<'_>) -> Result<()> {
         let dout = gathered(dout)?;
         let x = gathered(x)?;
         let trained = (0..groups.count()).filter(|&expert| options.is_trained(expert));
-        let mut plain = Vec::new();
+        let is_plain = options.precision == WgradPrecision::Plain;
+        let mut plain = Vec::with_capacity(if is_plain { host.len() } else { 0 });
         let mut rest = dweights;
         for expert in trained {
             let dweight;

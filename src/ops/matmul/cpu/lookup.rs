@@ -10,7 +10,8 @@ use fearless_simd::{Avx512, f32x16, u8x64, u16x32};
 use super::codes::{RowScales, fp8_pairs};
 use super::decode::{Columns, E2M1_VALUES, E4M3_VALUES, MXFP4_VALUES, RUN, Row, SEGMENT};
 use super::skinny::{Decoder, MAX_STEPS};
-use super::transpose::{unroll, zip_bytes};
+use super::transpose::zip_bytes;
+use super::unroll::unroll;
 use crate::PackedCodes;
 use crate::device::cpu::{Avx512Bf16, Format, padded, read_unaligned, vector};
 

@@ -15,6 +15,7 @@ mod skinny;
 mod tests;
 mod tile;
 mod transpose;
+mod unroll;
 
 use std::ops::Range;
 
@@ -90,8 +91,9 @@ pub(super) fn run(gemms: &[Gemm<'_>]) -> Result<()> {
     let threads = (cost / TASK_COST).clamp(1, rayon::current_num_threads());
     let area: usize = gemms.iter().map(|gemm| gemm.out.len()).sum();
     let share = if threads == 1 { area } else { area.div_ceil(2 * threads) };
-    let tasks = gemms.iter().flat_map(|gemm| gemm.parts(share).map(move |part| (gemm, part)));
-    share_tasks(&Vec::from_iter(tasks), threads, |(gemm, [rows, cols]), next| {
+    let mut tasks = Vec::with_capacity(gemms.iter().map(|gemm| gemm.parts(share).count()).sum());
+    tasks.extend(gemms.iter().flat_map(|gemm| gemm.parts(share).map(move |part| (gemm, part))));
+    share_tasks(&tasks, threads, |(gemm, [rows, cols]), next| {
         let k = gemm.a.shape()[1];
         let following =
             next.map(|(next, [_, cols])| next.b.part(0..next.b.shape()[0], cols.clone()));

@@ -1,8 +1,8 @@
-use super::super::{self as matmul, Accumulate, Group, GroupedGemm, MatmulOperand, PackedStack};
 use super::kernel::KC;
 use super::skinny::MAX_ROWS;
 use crate::device::cpu::testing::{assert_same_bits, at_each_level, converted};
 use crate::device::cpu::{Format, level, level_name, vectorize};
+use crate::ops::matmul::{self, Accumulate, Group, GroupedGemm, MatmulOperand, PackedStack};
 use crate::{
     Block, Context, DType, F8E4M3, PackedCodes, PackedFormat, PackedWeights, Quantized, Recipe,
     Scheme, View, ViewMut, bf16, ops,

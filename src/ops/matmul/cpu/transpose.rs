@@ -2,6 +2,7 @@
 
 use fearless_simd::prelude::*;
 
+use super::unroll::unroll;
 use crate::device::cpu::{LINE_BYTES, prefetch_bytes, vector};
 use crate::{Dyn, View};
 
@@ -13,39 +14,6 @@ pub(super) const LINE_WORDS: usize = LINE_BYTES / 4;
 pub(super) type Lanes = [f32; MAX_LANES];
 /// The words of a cache line of some rows, with a lane for each row.
 pub(super) type Line = [Lanes; LINE_WORDS];
-
-/// Runs a block for each number below a constant of at most 16. Below the highest level of
-/// optimisation, loops this long are not unrolled, and their vectors would live in memory.
-macro_rules! unroll {
-    ($i:ident < $count:expr => $body:block) => {
-        unroll!(@ $i $count, $body 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
-    };
-    (@ $i:ident $count:expr, $body:block $($number:literal)*) => {{
-        $(#[allow(unconditional_panic, reason = "it also sees the blocks that are left out")]
-        if const { $number < $count } {
-            let $i: usize = $number;
-            $body
-        })*
-    }};
-}
-pub(super) use unroll;
-
-/// Runs a block for each `$most` of some rows, with their number as a constant. For the rest it is the
-/// first of `$fewer` that covers them.
-macro_rules! by_rows {
-    ($row:ident, $ROWS:ident in $rows:expr, [$($fewer:literal)*] $most:literal => $body:block) => {
-        for $row in (0..$rows).step_by($most) {
-            $(if $rows - $row <= $fewer {
-                const $ROWS: usize = $fewer;
-                $body
-            } else)* {
-                const $ROWS: usize = $most;
-                $body
-            }
-        }
-    };
-}
-pub(super) use by_rows;
 
 /// A host matrix as bytes, from which squares of words are read.
 #[derive(Clone, Copy)]
