@@ -35,7 +35,7 @@ fn zeros(ctx: &Context, shape: [usize; 2]) -> Result<Matrix<f32>> {
     ctx.fill(&mut zeros, 0).map(|()| zeros)
 }
 
-/// New host memory is zeros already, but this maps it faster than a GEMM that reads before it writes.
+/// A binding's buffer may hold anything.
 fn cleared<'a>(ctx: &Context, mut sum: ViewMut<'a, f32>) -> Result<ViewMut<'a, f32>> {
     ctx.fill(sum.view_mut(), 0).map(|()| sum)
 }
