@@ -7,11 +7,11 @@ use fused_moe::ops::{self, Activation, GemmOptions, Groups, PlanOptions, WgradOp
 use fused_moe::{Context, GemmBackend, Matrix, PackedWeights, View, bf16};
 
 use super::{OWN_KERNELS, on_backends};
-use crate::common::{Outcome, Sim, tests};
+use crate::common::{Outcome, Sim, setting, tests};
 
 tests! {
     cuda: all_give_the_same_bits;
-    sim: each_launches_differently, the_table_chooses_by_the_rows;
+    sim: each_launches_differently, the_table_chooses_by_the_rows, the_gpu_is_the_one_asked_for;
 }
 
 const N: usize = 80;
@@ -92,9 +92,16 @@ fn each_launches_differently(ctx: &Context, sim: &Sim) -> Outcome {
     ctx.set_gemm_backend(GemmBackend::MmaSync)?;
     // The first GEMMs also try the kernels.
     results(ctx, 5, 64)?;
+    // The simulated GPU may have too little shared memory for more stages.
+    let repeats: &[_] = match setting("FUSED_MOE_SIM_ARCH").as_deref() {
+        None | Some("90" | "100") => &[],
+        Some("80") => &["128x256 in 4 stages"],
+        Some(_) => &["128x256 in 2 stages", "128x256 in 4 stages"],
+    };
     let mut seen = BTreeSet::new();
     for tiling in tilings(ctx) {
-        ensure!(seen.insert(launches(sim, || results(ctx, 5, 64))?), "{tiling} changes nothing");
+        let is_new = seen.insert(launches(sim, || results(ctx, 5, 64))?);
+        assert_eq!(is_new, !repeats.contains(&tiling), "whether {tiling} changes anything");
     }
     ensure!(seen.len() > 1);
     Ok(())
@@ -131,5 +138,13 @@ fn the_table_chooses_by_the_rows(ctx: &Context, sim: &Sim) -> Outcome {
             assert_eq!(gemm(rows)?, forced, "for {rows} rows");
         }
     }
+    Ok(())
+}
+
+/// The crate reads a GPU's sizes once, but the simulator applies its limits in each test.
+fn the_gpu_is_the_one_asked_for(ctx: &Context, _: &Sim) -> Outcome {
+    let stream = fused_moe::cudarc_0_19::stream(ctx)?;
+    let (major, minor) = stream.context().compute_capability()?;
+    assert_eq!(format!("{major}{minor}"), setting("FUSED_MOE_SIM_ARCH").unwrap_or("90".into()));
     Ok(())
 }
