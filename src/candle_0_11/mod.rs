@@ -12,7 +12,8 @@
 //! - A bad id is an error of the call that gets it, so on a GPU such calls wait for the device.
 //! - An [`Error`](crate::Error) of this crate becomes candle's `WrappedContext`, which holds it.
 //! - `Device::new_cuda` gives each thread a stream of its own, so a layer, a plan or an optimizer made
-//!   there is an error on any other thread. `Device::new_cuda_with_stream` has no such limit.
+//!   there is an error on any other thread. Drop it on its own thread too, since candle frees a tensor on
+//!   the stream of whichever thread drops it. `Device::new_cuda_with_stream` has no such limit.
 
 mod adamw;
 mod autograd;

@@ -279,11 +279,12 @@ fn keeps_to_the_order_of_its_stream(device: &Device) -> Outcome {
     let layer = layer_of(config(1)?, [&vars[1], &vars[2], &vars[3]])?;
     expect_error(layer.forward(&inputs()?[0]), Argument, &["`x` is on Cpu"])?;
     let is_per_thread = fused_moe::candle_0_11::context(device)?.raw_stream().unwrap().addr() == 2;
-    let elsewhere = move || match is_per_thread {
+    // It only borrows the tensors: candle would free them on that thread's stream, without a wait.
+    let elsewhere = || match is_per_thread {
         true => expect_error(layer.forward(&vars[0]), Argument, &["new_cuda_with_stream"]),
         false => expect_near("y", &layer.forward(&vars[0])?, &expected(TOKENS)?.0, 1e-5),
     };
-    std::thread::spawn(elsewhere).join().unwrap()
+    std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap())
 }
 
 fn forward_does_not_wait(device: &Device) -> Outcome {

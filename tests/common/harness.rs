@@ -172,7 +172,7 @@ fn on_cuda(test: impl FnOnce(&Context) -> Outcome) -> Outcome {
     if let Some(sim) = &sim {
         sim.run_only_blocks(None);
         sim.substitute_ptx(None);
-        sim.pretend(super::sim::Machine::USUAL);
+        sim.stop_pretending();
         sim.take_report();
     }
     let ctx = Context::cuda(0)?;
@@ -226,6 +226,11 @@ pub fn main(modules: &[fn(&mut Suite)]) -> ExitCode {
             println!("note: NO test of this program has run");
         }
         hidden.iter().for_each(|note| println!("{note}"));
+    }
+    // Frees are in destructors, which give their errors to no test.
+    if let Some(count @ 1..) = Sim::find().map(|sim| sim.early_frees()) {
+        eprintln!("error: {count} frees did not wait for another stream: see the reports above");
+        return ExitCode::FAILURE;
     }
     conclusion.exit_code()
 }

@@ -151,6 +151,8 @@ impl Machine {
 pub struct Sim {
     take_counters: unsafe extern "C" fn() -> Counters,
     pretend: unsafe extern "C" fn(Machine),
+    stop_pretending: unsafe extern "C" fn(),
+    early_frees: unsafe extern "C" fn() -> usize,
     reserve_gpus: unsafe extern "C" fn(usize) -> usize,
     take_report: unsafe extern "C" fn(*mut u8, usize) -> usize,
     run_only_blocks: unsafe extern "C" fn(u64, u64),
@@ -171,6 +173,8 @@ impl Sim {
             Sim {
                 take_counters: *library.get("fused_moe_sim_take_counters").ok()?,
                 pretend: *library.get("fused_moe_sim_pretend").ok()?,
+                stop_pretending: *library.get("fused_moe_sim_stop_pretending").ok()?,
+                early_frees: *library.get("fused_moe_sim_early_frees").ok()?,
                 reserve_gpus: *library.get("fused_moe_sim_reserve_gpus").ok()?,
                 take_report: *library.get("fused_moe_sim_take_report").ok()?,
                 run_only_blocks: *library.get("fused_moe_sim_run_only_blocks").ok()?,
@@ -218,6 +222,18 @@ impl Sim {
     pub fn pretend(&self, machine: Machine) {
         // SAFETY: the function has no preconditions.
         unsafe { (self.pretend)(machine) }
+    }
+
+    /// Goes back to the GPU that the environment asks for, or else to the usual one.
+    pub fn stop_pretending(&self) {
+        // SAFETY: the function has no preconditions.
+        unsafe { (self.stop_pretending)() }
+    }
+
+    /// How often any thread has freed memory that work on another stream may still have used.
+    pub fn early_frees(&self) -> usize {
+        // SAFETY: the function has no preconditions.
+        unsafe { (self.early_frees)() }
     }
 
     /// Gives the ordinals of GPUs that no other test has, and makes this thread see them.

@@ -45,6 +45,13 @@ pub fn note_launch(kernel: &str) {
     LAUNCHED.lock().unwrap().insert(kernel.into());
 }
 
+/// The frees, by any thread, of memory that other work may still have used.
+static EARLY_FREES: AtomicUsize = AtomicUsize::new(0);
+
+pub fn note_early_free() {
+    EARLY_FREES.fetch_add(1, Ordering::Relaxed);
+}
+
 pub fn watch() -> Option<Watch> {
     WATCH.get()
 }
@@ -93,6 +100,16 @@ pub fn machine() -> Machine {
 #[unsafe(no_mangle)]
 extern "C" fn fused_moe_sim_pretend(machine: Machine) {
     MACHINE.set(Some(machine));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fused_moe_sim_stop_pretending() {
+    MACHINE.set(None);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fused_moe_sim_early_frees() -> usize {
+    EARLY_FREES.load(Ordering::Relaxed)
 }
 
 /// Returns the first of `count` ordinals that have not been given out before.

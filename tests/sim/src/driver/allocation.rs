@@ -53,7 +53,7 @@ fn free(address: u64, space: Space, check: impl FnOnce(&Region) -> Result) -> Re
     }
     let region = memory::free(address, space)?;
     pool::note_free(&region);
-    check(&region)
+    check(&region).inspect_err(|_| control::note_early_free())
 }
 
 #[unsafe(no_mangle)]
