@@ -27,6 +27,7 @@ mod sum;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod testing;
+mod unroll;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512Bf16;
@@ -52,6 +53,7 @@ pub(crate) use sum::RowSum;
 pub(crate) use tasks::{
     SharedRows, for_each_row, ranges, row_blocks, rows_mut, share_tasks, task_rows,
 };
+pub(crate) use unroll::{by_rows, unroll};
 
 use crate::tensor::with_float;
 use crate::{Dyn, View, ViewMut};

@@ -14,7 +14,7 @@ macro_rules! unroll {
         })*
     }};
 }
-pub(super) use unroll;
+pub(crate) use unroll;
 
 /// Runs a block for each `$most` of some rows, with their number as a constant. For the rest it is the
 /// first of `$fewer` that covers them.
@@ -31,4 +31,4 @@ macro_rules! by_rows {
         }
     };
 }
-pub(super) use by_rows;
+pub(crate) use by_rows;

@@ -54,13 +54,13 @@ pub(super) fn sum_rows(sources: &[SumSource<'_>], slots: SumSlots<'_>, out: View
             let number = slots.sources.map_or(0, |table| table.row(token)[k]);
             let SumSource { rows, slot_row } = &sources[within(number, sources.len())?];
             let row = slot_row.map_or(token as i32, |table| table.row(token)[k]);
-            Some((usize::try_from(key).ok()?, rows, within(row, rows.rows())?))
+            Some((usize::try_from(key).ok()?, rows.row(within(row, rows.rows())?)))
         };
-        let filled = slots.keys.row(token).iter().enumerate().filter_map(slot);
-        let mut filled = SmallVec::<[_; MAX_TOPK]>::from_iter(filled);
+        let mut filled = SmallVec::<[_; MAX_TOPK]>::new();
+        filled.extend(slots.keys.row(token).iter().enumerate().filter_map(slot));
         filled.sort_by_key(|&(key, ..)| key);
         filled.dedup_by_key(|&mut (key, ..)| key);
-        filled.into_iter().for_each(|(_, rows, row)| add(*rows, row, None));
+        filled.iter().for_each(|&(_, row)| add(row, None));
     });
 }
 

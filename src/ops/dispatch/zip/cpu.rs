@@ -5,7 +5,9 @@ use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::{ZipOptions, ZipOrder};
-use crate::device::cpu::{self, AlignedFloats, Format, LaneOrder, Pack, STEP, Sink, Stores};
+use crate::device::cpu::{
+    self, AlignedFloats, Format, LaneOrder, Pack, STEP, Sink, Stores, unroll,
+};
 use crate::ops::dispatch::cpu::within;
 use crate::ops::{MAX_TOPK, Plan};
 use crate::tensor::with_float;
@@ -14,22 +16,22 @@ use crate::{DType, Dyn, View, ViewMut};
 pub(super) fn zip(y: View<'_, Dyn>, plan: &Plan, options: ZipOptions<'_>, out: ViewMut<'_, Dyn>) {
     let slot_row = plan.slot_row();
     sum_token_rows(y.dtype(), plan.topk(), out, &|token, add| {
-        let slots = slot_row.row(token).iter().enumerate();
-        let slots = slots.filter_map(|(k, &row)| Some((within(row, y.rows())?, k)));
-        let mut slots = SmallVec::<[_; MAX_TOPK]>::from_iter(slots);
+        let all = slot_row.row(token).iter().enumerate();
+        // It is filled and read in place, since each move would copy all its room.
+        let mut slots = SmallVec::<[_; MAX_TOPK]>::new();
+        slots.extend(all.filter_map(|(k, &row)| Some((within(row, y.rows())?, k))));
         if options.order == ZipOrder::Expert {
             // Rows ascend with their experts.
-            slots.sort_unstable();
+            slots.sort_unstable_by_key(|&(row, _)| row);
         }
-        for (row, k) in slots {
-            add(y, row, options.weights.map(|weights| weights.row(token)[k]));
+        for &(row, k) in &slots {
+            add(y.row(row), options.weights.map(|weights| weights.row(token)[k]));
         }
     });
 }
 
-/// Lists a token's rows in the order of their sum: each as a matrix, its row there, and any weight.
-type RowsOfToken<'a, 'b> =
-    &'b (dyn Fn(usize, &mut dyn FnMut(View<'a, Dyn>, usize, Option<f32>)) + Sync);
+/// Lists a token's rows in the order of their sum: the bytes of each, and any weight.
+type RowsOfToken<'a, 'b> = &'b (dyn Fn(usize, &mut dyn FnMut(&'a [u8], Option<f32>)) + Sync);
 
 /// Writes each token's sum of up to `topk` rows, which are of `dtype` and as long as those of `out`.
 pub(in crate::ops) fn sum_token_rows(
@@ -66,8 +68,8 @@ fn zip_rows<Y: Format, Out: Format>(
     let [all_tokens, cols] = out.shape();
     let stores = Stores::for_output(out.view());
     let append_rows = |rows: &mut Vec<_>, token| {
-        rows_of(token, &mut |matrix, row, weight| {
-            let row = matrix.row::<Y>(row);
+        rows_of(token, &mut |bytes, weight| {
+            let row: &[Y] = bytemuck::cast_slice(bytes);
             rows.push(WeightedRow { row, weight, next: row });
         });
     };
@@ -130,6 +132,10 @@ fn sum<S: Simd, Y: Format, Out: Format>(
     let mut spare = MaybeUninit::uninit();
     // The sums of a third pack would not find registers.
     let step = STEP.min(2 * len);
+    // A loop over them would fetch and check each row's address again in every step.
+    let rows: [_; ROWS_AT_ONCE] = std::array::from_fn(|i| {
+        rows.get(i).map(|&row| WeightedRow { row: &row.row[..cols], ..row })
+    });
     for col in (0..cols).step_by(step) {
         let mut sums = [Pack::splat(simd, 0.0); 2];
         let sums = &mut sums[..step / len];
@@ -138,8 +144,7 @@ fn sum<S: Simd, Y: Format, Out: Format>(
                 *sum = Pack::load(simd, partial);
             }
         }
-        for &WeightedRow { row, weight, next } in rows {
-            let row = &row[..cols];
+        unroll!(i < ROWS_AT_ONCE => { if let Some(WeightedRow { row, weight, next }) = rows[i] {
             cpu::prefetch_across(row, next.as_ptr(), col, step, cpu::LOOKAHEAD / 2);
             let packs = cpu::padded::<Y, STEP>(&row[col..], &mut spare).chunks_exact(len);
             let pairs = sums.iter_mut().zip(packs);
@@ -156,7 +161,7 @@ fn sum<S: Simd, Y: Format, Out: Format>(
                     *out = cpu::lanewise!(y, sum => sum + y);
                 }
             }
-        }
+        }});
         for &mut sum in sums {
             if Out::IS_BF16 || last { order.push(&mut out, sum) } else { out.push(sum) }
         }

@@ -10,8 +10,9 @@ use super::decode::{E4M3_VALUES, MXFP4_VALUES};
 use super::kernel::MAX_VECTORS;
 use super::skinny::{Decoder, MAX_STEPS, Panel};
 use super::transpose::{LINE_WORDS, Line, Squares, zip_bytes};
-use super::unroll::unroll;
-use crate::device::cpu::{LINE_BYTES, MODERATE_SCALES, Pack, Sink, lanewise, vector, vectorize};
+use crate::device::cpu::{
+    LINE_BYTES, MODERATE_SCALES, Pack, Sink, lanewise, unroll, vector, vectorize,
+};
 use crate::ops::matmul::PackedBlock;
 use crate::{DType, PackedCodes, Result, bf16};
 

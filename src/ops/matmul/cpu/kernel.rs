@@ -15,8 +15,7 @@ use super::decode::{STRIP_LEN, STRIP_ROWS, decode};
 use super::pack::{pack_a, pack_panels, pack_transposed, panel_step};
 use super::prefetch::Prefetcher;
 use super::transpose::MAX_LANES;
-use super::unroll::unroll;
-use crate::device::cpu::{prefetch_bytes, rows_mut, vector, vectorize};
+use crate::device::cpu::{prefetch_bytes, rows_mut, unroll, vector, vectorize};
 use crate::ops::matmul::{Accumulate, MatmulOperand, Rows, Stored};
 use crate::{DType, Dyn, Result, ViewMut};
 

@@ -11,9 +11,8 @@ use super::codes::{RowScales, fp8_pairs};
 use super::decode::{Columns, E2M1_VALUES, E4M3_VALUES, MXFP4_VALUES, RUN, Row, SEGMENT};
 use super::skinny::{Decoder, MAX_STEPS};
 use super::transpose::zip_bytes;
-use super::unroll::unroll;
 use crate::PackedCodes;
-use crate::device::cpu::{Avx512Bf16, Format, padded, read_unaligned, vector};
+use crate::device::cpu::{Avx512Bf16, Format, padded, read_unaligned, unroll, vector};
 
 /// Returns whether it has a way for this format. `T` is bf16.
 #[inline(always)]

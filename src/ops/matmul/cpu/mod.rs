@@ -15,7 +15,6 @@ mod skinny;
 mod tests;
 mod tile;
 mod transpose;
-mod unroll;
 
 use std::ops::Range;
 

@@ -7,8 +7,7 @@ use super::direct::MAX_COLS;
 use super::kernel::{KC, MC};
 use super::prefetch::row_address;
 use super::transpose::{MAX_LANES, Squares};
-use super::unroll::unroll;
-use crate::device::cpu::{prefetch_bytes, vectorize};
+use crate::device::cpu::{prefetch_bytes, unroll, vectorize};
 use crate::ops::matmul::{MatmulOperand, Rows, Stored};
 use crate::{Dyn, Element, Result, View};
 

@@ -13,8 +13,7 @@ use super::kernel::{KC, MAX_VECTORS, has_32_registers, store};
 use super::pack::pack_a;
 use super::prefetch::Prefetcher;
 use super::transpose::{LINE_WORDS, Lanes, Line, MAX_LANES, Squares};
-use super::unroll::{by_rows, unroll};
-use crate::device::cpu::{LINE_BYTES, rows_mut, vector, vectorize};
+use crate::device::cpu::{LINE_BYTES, by_rows, rows_mut, unroll, vector, vectorize};
 use crate::ops::matmul::{Accumulate, MatmulOperand, Stored};
 use crate::{DType, Dyn, Result, View, ViewMut};
 

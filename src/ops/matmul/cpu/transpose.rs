@@ -2,8 +2,7 @@
 
 use fearless_simd::prelude::*;
 
-use super::unroll::unroll;
-use crate::device::cpu::{LINE_BYTES, prefetch_bytes, vector};
+use crate::device::cpu::{LINE_BYTES, prefetch_bytes, unroll, vector};
 use crate::{Dyn, View};
 
 /// The most lanes that a vector has at any level.
