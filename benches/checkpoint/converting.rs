@@ -20,7 +20,8 @@ const LINES: [&str; 5] = [
     "convert eight three --ep 3",
     "convert three out --to hf",
     "convert granite out --rules transpose.aoa --strict",
-    "convert granite out --to hf --quantize fp8",
+    // transformers cannot load stacked experts in FP8, but only the conversion is timed.
+    "convert granite out --to hf --quantize fp8 --allow-unloadable",
 ];
 
 pub fn run(full: bool) -> Result<()> {
