@@ -22,6 +22,8 @@ pub struct ExpertGrads<'a> {
     scales: Option<ViewMut<'a, f32>>,
     /// How many experts the buffers hold.
     held: usize,
+    /// How many the rank has.
+    experts: usize,
     /// Whether each of the rank's experts is among them. Without it, all are.
     trained: Option<PerExpert<bool>>,
 }
@@ -114,7 +116,7 @@ impl<'a> ExpertGrads<'a> {
 
     /// Borrows any buffers for this many experts. The backward pass checks their shapes.
     pub fn of(experts: usize, gate_up: ProjectionGrads<'a>, down: ProjectionGrads<'a>) -> Self {
-        Self { gate_up, down, scales: None, held: experts, trained: None }
+        Self { gate_up, down, scales: None, held: experts, experts, trained: None }
     }
 
     /// Adds a buffer `[E, 1]` for the [experts' scales](super::MlpExperts::expert_scales).
@@ -131,7 +133,7 @@ impl<'a> ExpertGrads<'a> {
             found == held,
             "ExpertGrads: `trained` names {found} experts, but the buffers hold {held}"
         );
-        Ok(Self { trained: Some(trained.into()), ..self })
+        Ok(Self { experts: trained.len(), trained: Some(trained.into()), ..self })
     }
 
     fn add_batch<T: Float>(
@@ -191,7 +193,7 @@ impl<'a> ExpertGrads<'a> {
 
 impl<T: Float> WeightGrads<T, SwigluPartials<T>> for ExpertGrads<'_> {
     fn count(&self) -> usize {
-        self.trained.as_ref().map_or(self.held, PerExpert::len)
+        self.experts
     }
 
     fn add(
