@@ -22,7 +22,7 @@ pub struct ExpertGrads<'a> {
     scales: Option<ViewMut<'a, f32>>,
     /// How many experts the buffers hold.
     held: usize,
-    /// How many the rank has.
+    /// How many the rank has. Derived from `trained`, it compiles to a branch that valgrind reports.
     experts: usize,
     /// Whether each of the rank's experts is among them. Without it, all are.
     trained: Option<PerExpert<bool>>,
